@@ -1,0 +1,1 @@
+"""What we know of chips, GPUs and CPUs, as tables. Add a row to teach pcietopo a part."""

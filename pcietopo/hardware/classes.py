@@ -1,0 +1,69 @@
+"""Telling GPUs, NICs and drives from other functions, by class, vendor and id."""
+
+import re
+
+from pcietopo.hardware.chips import NVSWITCH
+from pcietopo.hardware.gpu_models import find_model
+from pcietopo.hardware.ids import ATI, INTEL, NVIDIA, Ids
+from pcietopo.model.address import devfn_of
+from pcietopo.model.device import Device
+
+_APU_NAMES = (
+    "Kaveri|Kabini|Mullins|Trinity|Richland|Wani|Stoney|Wrestler|Sumo|Raven|Picasso|Renoir|"
+    "Cezanne|Lucienne|Barcelo|Rembrandt|Raphael|Granite Ridge|Mendocino|Phoenix|HawkPoint|"
+    "Strix|Krackan|VanGogh|ES1000|Rage|RV100"
+)
+# Integrated graphics and the video of old server boards, from vendors that also make GPUs.
+_NOT_DISCRETE = (
+    Ids(ATI, "1100-1fff 4752 5159 515e 5046 7910-791f 9610-9616 9640-9715 9800-99ff", _APU_NAMES),
+    Ids(NVIDIA, "2b00 2e00-2e7f", r"Tegra|Jetson|\[GB10]"),
+)
+_INTEL_DISCRETE = Ids(
+    INTEL,
+    "0b69 0b6e 0bd0-0bdb 4905-4909 4f80-4f88 5690-56c2 e200-e23f",
+    "^(DG[12]|Battlemage|Ponte Vecchio|Data Center GPU)(?!.*Audio)",
+)
+# Moore Threads, MetaX, Biren, Iluvatar, Innosilicon; then Habana and Tenstorrent accelerators.
+_OTHER_GPU_VENDORS = frozenset({"1ed5", "9999", "1ee0", "1e3e", "1ec8", "1da3", "1e52"})
+
+_NOT_A_GPU_NAME = re.compile("Audio|HDMI|USB|UCSI|Bridge|Switch|nForce|MCP|SB[0-9x]|SMBus|RD[89]")
+_NIC_NAME = re.compile("Ethernet|ConnectX|BlueField.*network|InfiniBand|Network Conn|GbE")
+
+
+def is_gpu(device: Device) -> bool:
+    """Whether this is a discrete GPU or a GPU-like accelerator."""
+    if device.is_bridge or NVSWITCH.match(device) or any(i.match(device) for i in _NOT_DISCRETE):
+        return False
+    if device.class_id is None:
+        return _is_gpu_without_class(device)
+    if device.class_id[:2] not in ("03", "12"):
+        # A GPU that has fallen off the bus can report any class.
+        return device.responds is False and find_model(device) is not None
+    if device.vendor_id == INTEL:
+        return _INTEL_DISCRETE.match(device) or _is_unlisted_intel_card(device)
+    return device.vendor_id in (NVIDIA, ATI) or device.vendor_id in _OTHER_GPU_VENDORS
+
+
+def _is_unlisted_intel_card(device: Device) -> bool:
+    # Integrated graphics always sit at device 02 of a root bus.
+    is_display = (device.class_id or "").startswith("03")
+    return is_display and devfn_of(device.address) == "00.0"
+
+
+def _is_gpu_without_class(device: Device) -> bool:
+    """``lspci -tv`` prints names but no classes."""
+    if not device.address.endswith(".0") or _NOT_A_GPU_NAME.search(device.name or ""):
+        return False
+    return device.vendor_id in (NVIDIA, ATI) or _INTEL_DISCRETE.match(device)
+
+
+def is_nic(device: Device) -> bool:
+    if device.class_id is None:
+        return not device.is_bridge and bool(_NIC_NAME.search(device.name or ""))
+    return device.class_id in ("0200", "0207", "0208", "0c06")
+
+
+def is_nvme(device: Device) -> bool:
+    if device.class_id is None:
+        return bool(re.search("NVMe.*(SSD|Drive)|SSD.*NVMe", device.name or ""))
+    return device.class_id == "0108"

@@ -1,0 +1,202 @@
+"""GPU models: what each says about peer access and fabrics where no driver could be asked."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from pcietopo.hardware.ids import ATI, NVIDIA
+from pcietopo.model.device import Device
+
+Fabric = Literal["bridge", "module", "built-in"]
+"""``bridge``: a card that can take one. ``module``: a socketed part, linked on most boards.
+``built-in``: never sold without its fabric, whose switches may not show on PCI."""
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    fabric: Fabric | None = None
+    links: int | None = None
+    """NVLinks on a module."""
+    own_cpu_link: bool = False
+    """Host copies take a coherent link, so the PCIe link says nothing of their speed."""
+
+
+@dataclass(frozen=True)
+class NvidiaChip:
+    code: str
+    first_id: int
+    geforce_has_p2p: bool = False
+    nvlink_gbs: float | None = None
+    datacentre_only: bool = False
+
+
+# NVIDIA gives each chip a block of 128 ids.
+NVIDIA_CHIPS = (
+    NvidiaChip("GP100", 0x1580, True, 20, True),
+    NvidiaChip("GP102", 0x1B00, True),
+    NvidiaChip("GP104", 0x1B80, True),
+    NvidiaChip("GP106", 0x1C00, True),
+    NvidiaChip("GP107", 0x1C80, True),
+    NvidiaChip("GP108", 0x1D00, True),
+    NvidiaChip("GV100", 0x1D80, True, 25),
+    NvidiaChip("TU102", 0x1E00, nvlink_gbs=25),
+    NvidiaChip("TU104", 0x1E80, nvlink_gbs=25),
+    NvidiaChip("TU106", 0x1F00),
+    NvidiaChip("TU117", 0x1F80),
+    NvidiaChip("GA100", 0x2080, nvlink_gbs=25, datacentre_only=True),
+    NvidiaChip("TU116", 0x2180),
+    NvidiaChip("GA102", 0x2200, nvlink_gbs=14.0625),
+    NvidiaChip("GH100", 0x2300, nvlink_gbs=25, datacentre_only=True),
+    NvidiaChip("GA103", 0x2400),
+    NvidiaChip("GA104", 0x2480),
+    NvidiaChip("GA106", 0x2500),
+    NvidiaChip("GA107", 0x2580),
+    NvidiaChip("AD102", 0x2680),
+    NvidiaChip("AD103", 0x2700),
+    NvidiaChip("AD104", 0x2780),
+    NvidiaChip("AD106", 0x2800),
+    NvidiaChip("AD107", 0x2880),
+    NvidiaChip("GB100", 0x2900, nvlink_gbs=50, datacentre_only=True),
+    NvidiaChip("GB102", 0x2980, nvlink_gbs=50, datacentre_only=True),
+    NvidiaChip("GB202", 0x2B80),
+    NvidiaChip("GB203", 0x2C00),
+    NvidiaChip("GB206", 0x2D00),
+    NvidiaChip("GB207", 0x2D80),
+    NvidiaChip("GB205", 0x2F00),
+    NvidiaChip("GB110", 0x3180, nvlink_gbs=50, datacentre_only=True),
+)
+
+# Listed are models with a fabric, and those too new for the pci.ids of common distributions.
+_NVIDIA_MODELS = {
+    "15f0": Model("Quadro GP100", "bridge"),
+    "15f9": Model("Tesla P100 SXM2 16GB", "module", 4),
+    "1db1 1df5": Model("Tesla V100 SXM2 16GB", "module", 6),
+    "1db2 1db7": Model("Tesla V100 DGXS", "bridge"),
+    "1db5": Model("Tesla V100 SXM2 32GB", "module", 6),
+    "1db8": Model("Tesla V100 SXM3 32GB", "module", 6),
+    "1dba": Model("Quadro GV100", "bridge"),
+    "1e02": Model("TITAN RTX", "bridge"),
+    "1e03 1e04 1e07": Model("GeForce RTX 2080 Ti", "bridge"),
+    "1e30 1e78": Model("Quadro RTX 6000/8000", "bridge"),
+    "1e81": Model("GeForce RTX 2080 SUPER", "bridge"),
+    "1e82 1e87": Model("GeForce RTX 2080", "bridge"),
+    "1e84 1ec2 1ec7": Model("GeForce RTX 2070 SUPER", "bridge"),
+    "1eb0": Model("Quadro RTX 5000", "bridge"),
+    "2082 20c2": Model("CMP 170HX"),
+    "20b0": Model("A100 SXM4 40GB", "module", 12),
+    "20b1 20f1": Model("A100 PCIe 40GB", "bridge"),
+    "20b2": Model("A100 SXM4 80GB", "module", 12),
+    "20b5": Model("A100 PCIe 80GB", "bridge"),
+    "20b7": Model("A30 PCIe", "bridge"),
+    "20f3": Model("A800-SXM4-80GB", "module", 8),
+    "20f5": Model("A800 80GB PCIe", "bridge"),
+    "20f6": Model("A800 40GB PCIe", "bridge"),
+    "2203": Model("GeForce RTX 3090 Ti", "bridge"),
+    "2204": Model("GeForce RTX 3090", "bridge"),
+    "2230": Model("RTX A6000", "bridge"),
+    "2231": Model("RTX A5000", "bridge"),
+    "2232": Model("RTX A4500", "bridge"),
+    "2233": Model("RTX A5500", "bridge"),
+    "2235": Model("A40", "bridge"),
+    "2321": Model("H100 NVL", "bridge"),
+    "2322": Model("H800 PCIe", "bridge"),
+    "2324": Model("H800", "module", 8),
+    "2329 232c": Model("H20", "module", 18),
+    "2330": Model("H100 SXM5 80GB", "module", 18),
+    "2331": Model("H100 PCIe", "bridge"),
+    "2335": Model("H200 SXM 141GB", "module", 18),
+    "233b": Model("H200 NVL", "bridge"),
+    "2342 2348": Model("GH200", "module", 18, own_cpu_link=True),
+    "2684": Model("GeForce RTX 4090"),
+    "26b1": Model("RTX 6000 Ada Generation"),
+    "26b9": Model("L40S"),
+    "26ba": Model("L20"),
+    "2786": Model("GeForce RTX 4070"),
+    "27b1": Model("RTX 4500 Ada Generation"),
+    "2901": Model("B200", "built-in", 18),
+    "2941": Model("GB200", "built-in", 18, own_cpu_link=True),
+    "2b85": Model("GeForce RTX 5090"),
+    "2bb1": Model("RTX PRO 6000 Blackwell Workstation Edition"),
+    "2bb3": Model("RTX PRO 5000 Blackwell"),
+    "2bb4": Model("RTX PRO 6000 Blackwell Max-Q Workstation Edition"),
+    "2bb5": Model("RTX PRO 6000 Blackwell Server Edition"),
+    "2c02": Model("GeForce RTX 5080"),
+    "2c31": Model("RTX PRO 4500 Blackwell"),
+    "2c34": Model("RTX PRO 4000 Blackwell"),
+    "3182": Model("B300 SXM6 AC", "built-in", 18),
+    "31c2": Model("GB300", "built-in", 18, own_cpu_link=True),
+}
+_AMD_MODELS = {
+    "66a0 66a1": Model("Vega 20", "bridge"),
+    "738c 738e": Model("Instinct MI100", "bridge"),
+    "7408": Model("Instinct MI250X", "built-in", own_cpu_link=True),
+    "740c": Model("Instinct MI250X/MI250", "built-in"),
+    "740f": Model("Instinct MI210", "bridge"),
+    "74a0": Model("Instinct MI300A", "built-in", own_cpu_link=True),
+    "74a1": Model("Instinct MI300X", "built-in"),
+    "74a5": Model("Instinct MI325X", "built-in"),
+    "75a0": Model("Instinct MI350X", "built-in"),
+    "75a3": Model("Instinct MI355X", "built-in"),
+}
+MODELS = {
+    f"{vendor}:{device_id}": model
+    for vendor, models in ((NVIDIA, _NVIDIA_MODELS), (ATI, _AMD_MODELS))
+    for device_ids, model in models.items()
+    for device_id in device_ids.split()
+}
+
+_CONSUMER_NAME = re.compile(r"GeForce|TITAN|CMP \d", re.IGNORECASE)
+
+
+def product_name(name: str) -> str:
+    """``RTX A6000`` for the database's ``GA102GL [RTX A6000]``."""
+    match = re.search(r"\[([^]]+)]", name)
+    return match[1].strip() if match else name
+
+
+def ids_named(vendor_id: str | None, name: str) -> list[str]:
+    """The ``vendor:device`` ids that the table lists under this product name."""
+    product = product_name(name)
+    return [ids for ids, model in MODELS.items() if ids[:4] == vendor_id and model.name == product]
+
+
+def find_model(device: Device) -> Model | None:
+    if device.device_id is None and device.name:
+        return next((MODELS[ids] for ids in ids_named(device.vendor_id, device.name)), None)
+    return MODELS.get(device.ids)
+
+
+def find_nvidia_chip(device: Device) -> NvidiaChip | None:
+    if device.vendor_id != NVIDIA:
+        return None
+    if device.device_id is None:
+        name = device.name or ""
+        return next((chip for chip in NVIDIA_CHIPS if name.startswith(chip.code)), None)
+    block = int(device.device_id, 16) & ~0x7F
+    return next((chip for chip in NVIDIA_CHIPS if chip.first_id == block), None)
+
+
+def is_geforce(device: Device) -> bool | None:
+    """Whether an NVIDIA GPU is a consumer or mining part; None where nothing tells."""
+    model = find_model(device)
+    name = model.name if model else device.name or ""
+    if _CONSUMER_NAME.search(name):
+        return True
+    chip = find_nvidia_chip(device)
+    if chip and device.device_id:
+        # Within a block, workstation and server parts take ids 30-3f and 70-7f.
+        return not chip.datacentre_only and int(device.device_id, 16) & 0x30 != 0x30
+    return False if "[" in name else None
+
+
+def stock_driver_refuses_p2p(device: Device) -> bool | None:
+    """GeForce lost PCIe peer access with the RTX 20 series."""
+    geforce = is_geforce(device)
+    if not geforce:
+        return geforce
+    if chip := find_nvidia_chip(device):
+        return not chip.geforce_has_p2p
+    if device.device_id is not None:
+        return device.device_id >= "1e00"
+    return "RTX" in (device.name or "")

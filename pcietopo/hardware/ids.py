@@ -1,0 +1,58 @@
+"""Vendor ids, and the pattern by which table rows claim devices."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+from pcietopo.model.device import Device
+
+NVIDIA = "10de"
+ATI = "1002"
+AMD = "1022"
+INTEL = "8086"
+
+# How lspci has spelled these vendors over the years, so that names work without pci.ids.
+VENDOR_NAMES = {
+    "NVIDIA Corporation": NVIDIA,
+    "nVidia Corporation": NVIDIA,
+    "Advanced Micro Devices, Inc. [AMD/ATI]": ATI,
+    "ATI Technologies Inc": ATI,
+    "Advanced Micro Devices, Inc. [AMD]": AMD,
+    "Advanced Micro Devices [AMD]": AMD,
+    "Intel Corporation": INTEL,
+    "Broadcom / LSI": "1000",
+    "LSI Logic / Symbios Logic": "1000",
+    "PLX Technology, Inc.": "10b5",
+    "PMC-Sierra Inc.": "11f8",
+    "Microchip Technology": "11f8",
+    "ASMedia Technology Inc.": "1b21",
+    "Pericom Semiconductor": "12d8",
+    "Mellanox Technologies": "15b3",
+    "Microsoft Corporation": "1414",
+    "VMware": "15ad",
+    "XenSource, Inc.": "5853",
+}
+BRANDS = {NVIDIA: "NVIDIA", ATI: "AMD", AMD: "AMD", INTEL: "Intel"}
+
+
+@dataclass(frozen=True)
+class Ids:
+    """A vendor and its device ids or ranges: ``Ids("8086", "a110-a11f a167")``.
+
+    ``name`` is a regular expression for dumps that give a name but no id.
+    """
+
+    vendor: str
+    devices: str
+    name: str | None = None
+
+    @cached_property
+    def _ranges(self) -> list[tuple[str, str]]:
+        return [(item[:4], item[-4:]) for item in self.devices.split()]
+
+    def match(self, device: Device) -> bool:
+        if device.vendor_id != self.vendor:
+            return False
+        if device.device_id is None:
+            return bool(self.name and device.name and re.search(self.name, device.name))
+        return any(low <= device.device_id <= high for low, high in self._ranges)

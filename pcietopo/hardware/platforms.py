@@ -1,0 +1,172 @@
+"""CPU platforms: how to recognise each, and what its root complex does to peer traffic.
+
+The figures summarise published measurements; docs/accuracy.md gives the method.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from pcietopo.hardware.chips import EMULATED
+from pcietopo.hardware.ids import AMD, INTEL, Ids
+from pcietopo.model.device import Device
+from pcietopo.model.snapshot import Cpu
+
+Span = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Platform:
+    name: str
+    vendor: Literal["amd", "intel"]
+    ids: Ids | None = None
+    """Host bridges, root ports and other functions on the root buses."""
+    cpus: tuple[tuple[int, int, int], ...] = ()
+    """Family, first model, last model."""
+    zen: bool = False
+    single_socket: bool = False
+    forwarding_share: Span | None = None
+    """Share of the line rate left after the root complex; None where it costs nothing."""
+    forwarding_gbs: Span | None = None
+    """The most that the root complex forwards, however fast the links."""
+    socket_link_gbs: Span | None = None
+    """The most that one copy gets across sockets."""
+
+
+def _zen(name: str, ids: Ids, cpus: tuple[tuple[int, int, int], ...], across: Span) -> Platform:
+    return Platform(name, "amd", ids, cpus, zen=True, socket_link_gbs=across)
+
+
+def _models(*models: int) -> tuple[tuple[int, int, int], ...]:
+    return tuple((6, model, model) for model in models)
+
+
+# Intel root complexes cut peer writes into 64-byte packets, which leaves at most 73% for data.
+_INTEL_SHARE = (0.61, 0.69)
+
+PLATFORMS = (
+    _zen(
+        "AMD Zen",
+        Ids(AMD, "1450 1453", r"Family 17h \(Models 00h-0fh\)"),
+        ((0x17, 0x00, 0x0F),),
+        (8, 14),
+    ),
+    _zen(
+        "AMD Zen 2/3",
+        Ids(AMD, "1480 1483", "Starship/Matisse"),
+        ((0x17, 0x30, 0x3F), (0x17, 0x70, 0x7F), (0x19, 0x00, 0x0F), (0x19, 0x20, 0x2F)),
+        (21, 23.5),
+    ),
+    _zen(
+        "AMD Genoa",
+        Ids(AMD, "14a4 14a5 14aa 14ab", "Genoa"),
+        ((0x19, 0x10, 0x1F), (0x19, 0xA0, 0xAF)),
+        (36, 42),
+    ),
+    _zen("AMD Turin", Ids(AMD, "153a 153e", "Turin"), ((0x1A, 0x00, 0x1F),), (36, 56)),
+    Platform(
+        "AMD Ryzen",
+        "amd",
+        Ids(AMD, "14b5 14d8 14db 14e8 1507 15d0 1630", "Raphael|Renoir|Raven|Phoenix|Strix"),
+        zen=True,
+        single_socket=True,
+    ),
+    Platform(
+        "Intel Xeon E5 v1/v2",
+        "intel",
+        Ids(INTEL, "3c00-3c0b 0e00-0e0b", r"Xeon E5/Core i7|Xeon E7 v2"),
+        _models(0x2D, 0x3E),
+        forwarding_share=_INTEL_SHARE,
+        forwarding_gbs=(7.4, 9.0),
+    ),
+    Platform(
+        "Intel Xeon E5 v3/v4",
+        "intel",
+        Ids(INTEL, "2f00-2f0b 6f00-6f0b", "Xeon E7 v[34]"),
+        _models(0x3F, 0x4F, 0x56),
+        forwarding_share=_INTEL_SHARE,
+    ),
+    Platform(
+        "Intel Skylake-SP",
+        "intel",
+        Ids(INTEL, "2020 2030-2033", "Sky Lake-E"),
+        _models(0x55),
+        forwarding_share=_INTEL_SHARE,
+    ),
+    Platform(
+        "Intel Ice Lake-SP",
+        "intel",
+        Ids(INTEL, "347a-347d"),
+        _models(0x6A, 0x6C),
+        forwarding_share=_INTEL_SHARE,
+    ),
+    Platform(
+        "Intel Sapphire Rapids or later",
+        "intel",
+        Ids(INTEL, "352a-352d 0db0-0db9"),
+        _models(0x8F, 0xCF, 0xAD, 0xAE, 0xAF),
+        forwarding_share=(0.66, 0.78),
+    ),
+    Platform(
+        "Intel Core",
+        "intel",
+        Ids(
+            INTEL,
+            "0101 0151 0c01 1901 1905 1909 4c01 460d 464d a70d a74d ae4d 7ecc",
+            "Core [Pp]rocessor|Xeon E3|(Comet|Rocket|Raptor|Meteor|Arrow) Lake",
+        ),
+        single_socket=True,
+        forwarding_share=_INTEL_SHARE,
+    ),
+)
+_OTHER_ZEN = Platform("AMD", "amd", zen=True, socket_link_gbs=(21, 56))
+_OTHER_AMD = Platform("AMD", "amd", socket_link_gbs=(21, 56))
+_OTHER_INTEL = Platform("Intel", "intel", forwarding_share=(0.61, 0.76))
+
+# One of these per socket: AMD's data fabric, and a function of each Xeon generation's uncore.
+SOCKET_MARKERS = (
+    Ids(AMD, "1440 1490 1650 14ad 12c0", "(Starship|Matisse|Milan|Genoa|Turin).*; Function 0"),
+    Ids(INTEL, "3c28 0e28 2f28 6f28 2024 0998", "MM/Vt-d Configuration|Ice Lake IEH"),
+)
+
+# NVIDIA's driver refuses peer access between the root buses of these.
+OLD_INTEL_ROOT_PORTS = Ids(
+    INTEL,
+    "3408-3411 3420 3421 3c02-3c0b 0e02-0e0b 2f01-2f0b 6f01-6f0b",
+    r"(Xeon E5/Core i7|Xeon E7 v[234]|X58).*Root Port",
+)
+
+# Linux's P2PDMA allow list: within one host bridge only, and across host bridges too.
+KERNEL_ALLOWS_WITHIN = Ids(INTEL, "3c00 3c01 2f00 2f01")
+KERNEL_ALLOWS_ACROSS = Ids(INTEL, "2020 2030-2033 09a2")
+
+
+def find_platform(cpu: Cpu, root_devices: Iterable[Device]) -> Platform | None:
+    """Name the platform from CPU data, else from the functions on the root buses."""
+    vendor = {"AuthenticAMD": "amd", "HygonGenuine": "amd", "GenuineIntel": "intel"}.get(
+        cpu.vendor or ""
+    )
+    candidates = [p for p in PLATFORMS if vendor in (None, p.vendor)]
+    for platform in candidates:
+        for family, first, last in platform.cpus:
+            if vendor and cpu.family == family and first <= (cpu.model or 0) <= last:
+                return platform
+    devices = list(root_devices)
+    if any(ids.match(device) for device in devices for ids in EMULATED):
+        devices = []
+    for platform in candidates:
+        if platform.ids and any(platform.ids.match(device) for device in devices):
+            return platform
+    if vendor is None:
+        vendor = _vendor_of_bridges(devices)
+    if vendor == "amd":
+        return _OTHER_ZEN if (cpu.family or 0) >= 0x17 else _OTHER_AMD
+    return _OTHER_INTEL if vendor == "intel" else None
+
+
+def _vendor_of_bridges(devices: list[Device]) -> str | None:
+    for device in devices:
+        is_host_bridge = device.class_id == "0600" or device.address.endswith(":00.0")
+        if (is_host_bridge or device.is_bridge) and device.vendor_id in (AMD, INTEL):
+            return "amd" if device.vendor_id == AMD else "intel"
+    return None

@@ -1,0 +1,1 @@
+"""Frozen records and unit arithmetic. Nothing here does I/O."""

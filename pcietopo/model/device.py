@@ -1,0 +1,165 @@
+"""The facts about one PCI function, as read and before any judgement."""
+
+from enum import IntFlag
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from pcietopo.model.rates import Generation, Width
+from pcietopo.model.record import Address, HexId, Record
+
+PortType = Literal[
+    "endpoint",
+    "root-port",
+    "upstream",
+    "downstream",
+    "pcie-to-pci",
+    "pci-to-pcie",
+    "integrated",
+    "conventional",
+]
+IommuMode = Literal["off", "pt", "on"]
+Natural = Annotated[int, Field(ge=0)]
+Byte = Annotated[int, Field(ge=0, le=0xFF)]
+
+
+class AcsBit(IntFlag):
+    """The bits of the ACS capability and control words, under lspci's names."""
+
+    SrcValid = 0x01
+    TransBlk = 0x02
+    ReqRedir = 0x04
+    CmpltRedir = 0x08
+    UpstreamFwd = 0x10
+    EgressCtrl = 0x20
+    DirectTrans = 0x40
+
+
+ACS_REDIRECT_BITS = AcsBit.ReqRedir | AcsBit.CmpltRedir | AcsBit.EgressCtrl
+
+
+class Acs(Record):
+    """Access Control Services. A function that lacks them has no capability bits."""
+
+    capability: Byte
+    control: Byte
+    egress_ports: tuple[Byte, ...] | None = None
+    """The port numbers whose bit is set in the egress control vector."""
+
+    def enables(self, bits: AcsBit) -> bool:
+        """Whether any of these bits is on."""
+        return bool(self.control & bits.value)
+
+
+NO_ACS = Acs(capability=0, control=0)
+
+
+class LinkEnd(Record):
+    """One end of a link, as that end reports it."""
+
+    gen: Generation | None = None
+    width: Width | None = None
+    max_gen: Generation | None = None
+    max_width: Width | None = None
+    supported_gen: Generation | None = None
+    """The best speed in LnkCap2. NVIDIA cards lower ``max_gen`` to suit the port."""
+    target_gen: Generation | None = None
+    speed_change_disabled: bool | None = None
+    port_number: Byte | None = None
+    retimers: Natural | None = None
+
+
+class Bar(Record):
+    """A base address register, as the kernel sees it."""
+
+    index: Natural
+    space: Literal["memory", "io"]
+    start: Natural | None = None
+    """None where the kernel found no room for it."""
+    size: Natural | None = None
+    prefetchable: bool = False
+
+
+class ResizableBar(Record):
+    index: Natural
+    size: Natural
+    largest: Natural
+
+
+class Atomics(Record):
+    routes: bool = False
+    completes: tuple[int, ...] = ()
+    """Operand sizes, in bits."""
+    requests: bool = False
+    blocks_egress: bool = False
+
+
+class AerCounters(Record):
+    """The kernel's counts since boot, by error name, totals included."""
+
+    correctable: dict[str, int] | None = None
+    nonfatal: dict[str, int] | None = None
+    fatal: dict[str, int] | None = None
+
+
+class Device(Record):
+    """One PCI function."""
+
+    address: Address
+    vendor_id: HexId | None = None
+    device_id: HexId | None = None
+    subsystem_vendor_id: HexId | None = None
+    subsystem_id: HexId | None = None
+    class_id: HexId | None = None
+    """Base class and subclass, such as ``0300``."""
+    vendor_name: str | None = None
+    name: str | None = None
+    serial: str | None = None
+    driver: str | None = None
+
+    parent: Address | None = None
+    on_root_bus: bool | None = None
+    secondary_bus: Byte | None = None
+    port_type: PortType | None = None
+    virtual_function: bool | None = None
+    removable: bool | None = None
+    numa_node: Natural | None = None
+    local_cpus: str | None = None
+    slot_name: str | None = None
+    slot_number: Natural | None = None
+    """From a port's slot register: the slot below this port."""
+
+    power_state: str | None = None
+    responds: bool | None = None
+    """False where config space reads all ones."""
+    memory_enabled: bool | None = None
+    bar_registers_zero: bool | None = None
+    """True where no memory BAR register holds an address."""
+
+    link: LinkEnd = LinkEnd()
+    max_payload: Natural | None = None
+    payload: Natural | None = None
+    acs: Acs | None = None
+    ats_enabled: bool | None = None
+    atomics: Atomics | None = None
+    bars: tuple[Bar, ...] | None = None
+    resizable_bars: tuple[ResizableBar, ...] | None = None
+    iommu_group: Natural | None = None
+    iommu: IommuMode | None = None
+    aer: AerCounters | None = None
+    aer_correctable_status: Natural | None = None
+    aer_uncorrectable_status: Natural | None = None
+
+    @property
+    def ids(self) -> str:
+        """``10de:2204``, with question marks for what is unknown."""
+        return f"{self.vendor_id or '????'}:{self.device_id or '????'}"
+
+    @property
+    def is_bridge(self) -> bool:
+        return self.secondary_bus is not None or self.class_id in ("0604", "0609")
+
+    @property
+    def is_asleep(self) -> bool:
+        # "suspended" stands in on kernels too old to tell D3hot from D3cold.
+        return self.power_state in ("D3cold", "suspended")

@@ -1,0 +1,163 @@
+"""The answers: public records whose fields are the fields of ``--json``."""
+
+from typing import Any, Literal
+
+from pydantic import ConfigDict, Field
+
+from pcietopo.model.record import Missing, Record
+
+PcieRoute = Literal["direct", "redirected", "root-complex", "cross-numa", "blocked", "unknown"]
+Route = Literal["nvlink", "xgmi", "direct", "via-cpu", "staged", "blocked", "unknown"]
+KernelVerdict = Literal["bus-address", "host-bridge", "unsupported"]
+GpuState = Literal["ok", "asleep", "lost"]
+Verdict = Literal[
+    "confirmed",
+    "consistent",
+    "unpredicted",
+    "slow",
+    "contradicted",
+    "corrupt",
+    "hung",
+    "not-measured",
+]
+FAILING_VERDICTS = frozenset({"slow", "contradicted", "corrupt", "hung"})
+
+
+class Link(Record):
+    """A card's slot link: as it is now, and at its best."""
+
+    gen: int | None = None
+    width: int | None = None
+    top_gen: int | None = None
+    top_width: int | None = None
+    target_gen: int | None = None
+
+
+class Riser(Record):
+    width: int
+    source: Literal["inferred", "declared"]
+
+
+class Gpu(Record):
+    """One GPU and its way to the CPU."""
+
+    index: int
+    address: str
+    name: str
+    vendor_id: str | None
+    device_id: str | None
+    uuid: str | None
+    driver: str | None
+    driver_index: int | None
+    numa_node: int | None
+    position: str | None
+    slot: str | None
+    label: str | None = None
+    state: GpuState | None
+    link: Link
+    via: list[str] | None
+    riser: Riser | None
+    host_ceiling_gbs: float | None
+
+
+class Reason(Record):
+    """A rule that fired, and its evidence."""
+
+    rule: str
+    message: str
+
+
+class Pair(Record):
+    """How writes from ``src`` reach ``dst``, how fast, and why."""
+
+    src: str
+    dst: str
+    route: Route
+    confidence: Literal["certain", "likely"]
+    pcie_route: PcieRoute
+    read_pcie_route: PcieRoute
+    redirected_by: list[str]
+    smi_label: str | None
+    same_socket: bool | None
+    kernel_p2pdma: KernelVerdict | None
+    ceiling_gbs: float | None
+    bottleneck: str | None
+    expected_gbs: tuple[float, float] | None
+    risks: list[str]
+    reasons: list[Reason]
+
+
+class Hop(Record):
+    """One place that a write passes, and the link by which it arrives there."""
+
+    node: str
+    description: str
+    link: str | None = None
+    ceiling_gbs: float | None = None
+
+
+class PairVerdict(Record):
+    """One pair's prediction beside its measurement."""
+
+    src: str
+    dst: str
+    route: Route
+    expected_gbs: tuple[float, float] | None
+    ceiling_gbs: float | None
+    measured_gbs: float | None
+    verdict: Verdict
+    reason: str
+    observed_route: Route | None = None
+    data_checked: bool = False
+    source: str | None = None
+
+
+class GpuVerdict(Record):
+    """One GPU's host copies, from a measurement that holds them."""
+
+    address: str
+    h2d_gbs: float | None
+    d2h_gbs: float | None
+    loaded_link: Link | None
+    errors: int | None
+    verdict: Verdict
+
+
+class Report(Record):
+    """What every ``--json`` object holds."""
+
+    model_config = ConfigDict(serialize_by_alias=True)
+
+    # pydantic keeps the name "schema" for itself.
+    schema_version: int = Field(default=1, serialization_alias="schema")
+    modelled: bool
+    assumptions: dict[str, str | list[str]]
+    missing: list[Missing]
+
+
+class ShowReport(Report):
+    virtual: bool | None
+    gpus: list[Gpu]
+    graph: dict[str, Any]
+
+
+class MatrixReport(Report):
+    pairs: list[Pair]
+
+
+class ExplainReport(Report):
+    pair: Pair
+    hops: list[Hop]
+
+
+class VerifyReport(Report):
+    pairs: list[PairVerdict]
+    gpus: list[GpuVerdict]
+
+    @property
+    def exit_code(self) -> int:
+        """0 where all that was measured fits, 1 where something failed, 3 where nothing was."""
+        verdicts = {pair.verdict for pair in self.pairs} | {gpu.verdict for gpu in self.gpus}
+        if verdicts & FAILING_VERDICTS:
+            return 1
+        return 0 if verdicts - {"not-measured"} else 3

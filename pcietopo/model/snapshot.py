@@ -1,0 +1,94 @@
+"""All that was read about one machine. Everything downstream is a pure function of this."""
+
+from typing import Final, Literal
+
+from pcietopo.model.device import Device, LinkEnd, Natural
+from pcietopo.model.record import Address, HexId, Missing, Record
+
+SNAPSHOT_FORMAT: Final = "pcietopo-snapshot"
+SNAPSHOT_VERSION: Final = 1
+
+PeerStatus = Literal["ok", "chipset", "gpu", "topology", "registry", "unsupported"]
+
+
+class Cpu(Record):
+    vendor: str | None = None
+    family: int | None = None
+    model: int | None = None
+    name: str | None = None
+    sockets: Natural | None = None
+
+
+class NumaNode(Record):
+    id: Natural
+    cpus: str | None = None
+    socket: Natural | None = None
+
+
+class Host(Record):
+    hostname: str | None = None
+    product: str | None = None
+    kernel: str | None = None
+    cmdline: str | None = None
+    uptime_s: float | None = None
+    cpu: Cpu = Cpu()
+    numa_nodes: tuple[NumaNode, ...] | None = None
+    guest: bool | None = None
+    """What the CPU and firmware say. Emulated devices can still give a guest away."""
+    container: bool | None = None
+
+
+class NvLink(Record):
+    index: Natural
+    active: bool
+    remote: Address | None = None
+    remote_kind: Literal["gpu", "cpu", "switch"] | None = None
+    speed_mbs: Natural | None = None
+    version_code: int | None = None
+
+
+class PeerAccess(Record):
+    """The driver's answer for one GPU's access to ``peer``: ``ok``, or what forbids it."""
+
+    peer: Address
+    write: PeerStatus | None = None
+    read: PeerStatus | None = None
+    nvlink: PeerStatus | None = None
+
+
+class DriverGpu(Record):
+    """One GPU as its driver sees it. It may have no PCI function, as under WSL2."""
+
+    address: Address
+    vendor_id: HexId
+    device_id: HexId | None = None
+    index: Natural | None = None
+    name: str | None = None
+    uuid: str | None = None
+    lost: bool = False
+    performance_state: Natural | None = None
+    link: LinkEnd = LinkEnd()
+    bar1_bytes: Natural | None = None
+    memory_bytes: Natural | None = None
+    nvlinks: tuple[NvLink, ...] | None = None
+    peers: tuple[PeerAccess, ...] = ()
+
+
+class Snapshot(Record):
+    """The facts about a machine, free of assumptions and verdicts."""
+
+    format: Literal["pcietopo-snapshot"] = SNAPSHOT_FORMAT
+    version: Literal[1] = SNAPSHOT_VERSION
+    taken_at: str | None = None
+    modelled: bool = False
+    """True for a machine that was made up, such as the bundled examples."""
+    host: Host = Host()
+    devices: tuple[Device, ...] = ()
+    driver_version: str | None = None
+    driver_gpus: tuple[DriverGpu, ...] = ()
+    missing: tuple[Missing, ...] = ()
+    """What went wrong while reading. Gaps that the facts themselves show are not stored."""
+
+    def to_json(self) -> str:
+        """The text of a snapshot file, which ``load`` reads. What is unknown is left out."""
+        return self.model_dump_json(indent=1, exclude_none=True) + "\n"
