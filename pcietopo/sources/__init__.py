@@ -1,0 +1,1 @@
+"""Sources turn bytes into a Snapshot. They record facts and judge nothing."""

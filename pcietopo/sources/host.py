@@ -1,0 +1,82 @@
+"""The machine around the PCI tree: CPU, NUMA nodes, kernel, and whether it is a guest."""
+
+import re
+
+from pcietopo.model.snapshot import Cpu, Host, NumaNode
+from pcietopo.sources.file_tree import FileTree
+
+_HYPERVISOR_FIRMWARE = re.compile(
+    "QEMU|KVM|VMware|VirtualBox|Bochs|HVM domU|Virtual Machine|Cloud Hypervisor|Parallels"
+)
+
+
+def read_host(files: FileTree) -> Host:
+    cpuinfo = files.text("proc/cpuinfo") or ""
+    firmware = (files.text(f"sys/class/dmi/id/{name}") for name in ("sys_vendor", "product_name"))
+    product = " ".join(filter(None, firmware)) or None
+    kernel = files.text("proc/sys/kernel/osrelease")
+    uptime = re.match(r"\d{1,12}(\.\d+)?", files.text("proc/uptime") or "")
+    return Host(
+        hostname=files.text("proc/sys/kernel/hostname"),
+        product=product,
+        kernel=kernel,
+        cmdline=files.text("proc/cmdline"),
+        uptime_s=float(uptime[0]) if uptime else None,
+        cpu=_cpu(cpuinfo),
+        numa_nodes=_numa_nodes(files),
+        guest=_is_guest(files, cpuinfo, product, kernel),
+        container=files.exists(".dockerenv") or files.exists("run/.containerenv") or None,
+    )
+
+
+def _field(cpuinfo: str, name: str) -> str | None:
+    match = re.search(rf"^{name}[ \t]*:[ \t]*(.+)$", cpuinfo, re.MULTILINE)
+    return match[1].strip() if match else None
+
+
+def _cpu(cpuinfo: str) -> Cpu:
+    def number(name: str) -> int | None:
+        text = _field(cpuinfo, name) or ""
+        return int(text) if re.fullmatch("[0-9]{1,9}", text) else None
+
+    sockets = set(re.findall(r"^physical id\s*:\s*(\d+)", cpuinfo, re.MULTILINE))
+    return Cpu(
+        vendor=_field(cpuinfo, "vendor_id"),
+        family=number("cpu family"),
+        model=number("model"),
+        name=_field(cpuinfo, "model name"),
+        sockets=len(sockets) or None,
+    )
+
+
+def _numa_nodes(files: FileTree) -> tuple[NumaNode, ...] | None:
+    nodes = []
+    for name in files.entries("sys/devices/system/node"):
+        if match := re.fullmatch("node([0-9]{1,9})", name):
+            cpus = files.text(f"sys/devices/system/node/{name}/cpulist")
+            nodes.append(NumaNode(id=int(match[1]), cpus=cpus, socket=_socket(files, cpus)))
+    return tuple(sorted(nodes, key=lambda node: node.id)) or None
+
+
+def _socket(files: FileTree, cpu_list: str | None) -> int | None:
+    """None for a node that spans sockets, as with memory interleaving."""
+    sockets = set()
+    for first, last in re.findall(r"(\d{1,4})(?:-(\d{1,4}))?", cpu_list or ""):
+        for cpu in range(int(first), int(last or first) + 1):
+            sockets.add(
+                files.number(f"sys/devices/system/cpu/cpu{cpu}/topology/physical_package_id")
+            )
+    sockets.discard(None)
+    return sockets.pop() if len(sockets) == 1 else None
+
+
+def _is_guest(
+    files: FileTree, cpuinfo: str, product: str | None, kernel: str | None
+) -> bool | None:
+    # Xen's control domain runs under a hypervisor, yet sees the real PCI tree.
+    if "control_d" in (files.text("proc/xen/capabilities") or ""):
+        return False
+    if _HYPERVISOR_FIRMWARE.search(product or "") or "microsoft" in (kernel or "").lower():
+        return True
+    flags = _field(cpuinfo, "flags")
+    return None if flags is None else "hypervisor" in flags.split()

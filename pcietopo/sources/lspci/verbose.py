@@ -1,0 +1,239 @@
+"""The lines that ``lspci -vv`` prints under one function, read without relying on indentation."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from pcietopo.hardware.chips import WIDE_ACS_REGISTERS
+from pcietopo.model.device import (
+    NO_ACS,
+    Acs,
+    AcsBit,
+    Atomics,
+    Bar,
+    Device,
+    LinkEnd,
+    PortType,
+    ResizableBar,
+)
+from pcietopo.model.rates import generation_of, valid_width
+from pcietopo.sources.lspci.identity import parse_description
+
+_PORT_TYPES: dict[str, PortType] = {
+    "Endpoint": "endpoint",
+    "Legacy Endpoint": "endpoint",
+    "Root Port": "root-port",
+    "Upstream Port": "upstream",
+    "Downstream Port": "downstream",
+    "PCI-Express to PCI": "pcie-to-pci",
+    "PCI/PCI-X to PCI-Express": "pci-to-pcie",
+    "Root Complex": "integrated",
+}
+_CORRECTABLE_BITS = {
+    "RxErr": 0,
+    "BadTLP": 6,
+    "BadDLLP": 7,
+    "Rollover": 8,
+    "Timeout": 12,
+    "AdvNonFatalErr": 13,
+    "NonFatalErr": 13,
+    "CorrIntErr": 14,
+    "HeaderOF": 15,
+}
+_UNCORRECTABLE_BITS = {
+    "DLP": 4,
+    "SDES": 5,
+    "TLP": 12,
+    "FCP": 13,
+    "CmpltTO": 14,
+    "CmpltAbrt": 15,
+    "UnxCmplt": 16,
+    "RxOF": 17,
+    "MalfTLP": 18,
+    "ECRC": 19,
+    "UnsupReq": 20,
+    "ACSViol": 21,
+    "UncorrIntErr": 22,
+}
+_EXTENDED_HEADING = re.compile(r"Capabilities: \[[0-9a-f]{3}\b")
+_SIZE = r"(\d{1,12})([KMGT]?)"
+
+
+def has_extended_capabilities(lines: Sequence[str]) -> bool:
+    return any(map(_EXTENDED_HEADING.match, lines))
+
+
+class _Text:
+    """Searches of one function's lines. The first match wins."""
+
+    def __init__(self, lines: Sequence[str]) -> None:
+        self.all = "\n".join(lines)
+
+    def find(self, pattern: str) -> str | None:
+        match = re.search(pattern, self.all, re.MULTILINE | re.ASCII)
+        return match[1] if match else None
+
+    def number(self, before: str, after: str = "") -> int | None:
+        digits = self.find(rf"{before}(\d{{1,9}}){after}")
+        return None if digits is None else int(digits)
+
+    def flag(self, before: str) -> bool | None:
+        sign = self.find(rf"{before}([+-])")
+        return None if sign is None else sign == "+"
+
+    def speed(self, before: str) -> int | None:
+        return generation_of(self.find(rf"{before}([\d.]+GT/s)"))
+
+
+def parse_verbose(heading: Device, lines: Sequence[str], absence_counts: bool) -> Device:
+    """``absence_counts`` says that a capability which is not listed is truly absent."""
+    if not lines:
+        return heading
+    text = _Text(lines)
+    if "Unknown header type 7f" in text.all:
+        return heading.model_copy(update={"responds": False, "driver": _driver(text)})
+    facts = _header(text) | _bars(text) | _express(text) | _extended(text, heading, absence_counts)
+    return Device.model_validate(dict(heading) | {k: v for k, v in facts.items() if v is not None})
+
+
+def _driver(text: _Text) -> str | None:
+    return text.find(r"^Kernel driver in use: (\S+)")
+
+
+def _header(text: _Text) -> dict[str, Any]:
+    subsystem = parse_description(text.find(r"^(?:Capabilities: \S+ )?Subsystem: (.+)") or "")
+    secondary = text.find(r"^Bus: primary=\w\w, secondary=([0-9a-f]{2}),")
+    memory_enabled = text.flag(r"^Control: I/O. Mem")
+    return {
+        "subsystem_vendor_id": subsystem["vendor_id"],
+        "subsystem_id": subsystem["device_id"],
+        "secondary_bus": None if secondary is None else int(secondary, 16),
+        "slot_name": text.find(r"^Physical Slot: (.+)"),
+        "numa_node": text.number(r"(?:^NUMA node: |^Flags: .*NUMA node )"),
+        "iommu_group": text.number(r"(?:^IOMMU group: |^Flags: .*IOMMU group )"),
+        "driver": _driver(text),
+        "memory_enabled": memory_enabled,
+        "responds": True if memory_enabled is not None else None,
+    }
+
+
+def _bytes(number: str, unit: str) -> int:
+    return int(number) << 10 * " KMGT".index(unit or " ")
+
+
+def _bars(text: _Text) -> dict[str, Any]:
+    # The SR-IOV capability lists its virtual functions' regions in the same form.
+    own = text.all.partition("Capabilities:")[0]
+    bars, cleared = [], []
+    for index, line in re.findall(r"^Region ([0-5]): (.+)", own, re.MULTILINE):
+        start = re.search(r" at ([0-9a-f]{1,16})\b", line)
+        size = re.search(rf"\[size={_SIZE}]", line)
+        bar = Bar(
+            index=int(index),
+            space="memory" if "Memory" in line else "io",
+            start=(int(start[1], 16) or None) if start else None,
+            size=_bytes(size[1], size[2]) if size else None,
+            prefetchable=" prefetchable" in line,
+        )
+        bars.append(bar)
+        if bar.space == "memory":
+            cleared.append("[virtual]" in line or bar.start is None)
+    return {"bars": tuple(bars) or None, "bar_registers_zero": all(cleared) if cleared else None}
+
+
+def _express(text: _Text) -> dict[str, Any]:
+    kind = text.find(r"^Capabilities: \S+ Express (?:\(v\d\) )?(.+)") or ""
+    port_type = next((value for name, value in _PORT_TYPES.items() if kind.startswith(name)), None)
+    port_number = text.number(r"^LnkCap: Port #")
+    one_retimer = text.flag(r"^LnkSta2:.*\n.*\nRetimer")
+    two_retimers = text.flag(r"^LnkSta2:.*\n.*\nRetimer. 2Retimers")
+    link = LinkEnd(
+        gen=text.speed(r"^LnkSta: Speed "),
+        width=valid_width(text.number(r"^LnkSta: .*Width x", r"\b")),
+        max_gen=text.speed(r"^LnkCap: .*Speed "),
+        max_width=valid_width(text.number(r"^LnkCap: .*Width x", ",")),
+        supported_gen=text.speed(r"^LnkCap2: Supported Link Speeds: (?:2\.5-)?"),
+        target_gen=text.speed(r"^LnkCtl2: Target Link Speed: "),
+        speed_change_disabled=text.flag(r"^LnkCtl2: .*SpeedDis"),
+        port_number=port_number if port_number in range(256) else None,
+        retimers=None if one_retimer is None else 2 if two_retimers else int(one_retimer),
+    )
+    return {
+        "port_type": port_type,
+        "link": link,
+        "max_payload": text.number(r"^DevCap: MaxPayload "),
+        "payload": text.number(r"^MaxPayload "),
+        "slot_number": text.number(r"^Slot #"),
+        "atomics": _atomics(text),
+    }
+
+
+def _atomics(text: _Text) -> Atomics | None:
+    capability, control = text.find("^AtomicOpsCap:(.*)"), text.find("^AtomicOpsCtl:(.*)") or ""
+    if capability is None:
+        return None
+    sizes = {32: "32bit+", 64: "64bit+", 128: "128bitCAS+"}
+    return Atomics(
+        routes="Routing+" in capability,
+        completes=tuple(size for size, word in sizes.items() if word in capability),
+        requests="ReqEn+" in control,
+        blocks_egress="EgressBlck+" in control,
+    )
+
+
+def _extended(text: _Text, device: Device, absence_counts: bool) -> dict[str, Any]:
+    facts: dict[str, Any] = {
+        "serial": text.find(r"Device Serial Number ((?:[0-9a-f]{2}-){7}[0-9a-f]{2})"),
+        "aer_correctable_status": _status(text.find("^CESta: (.+)"), _CORRECTABLE_BITS),
+        "aer_uncorrectable_status": _status(text.find("^UESta: (.+)"), _UNCORRECTABLE_BITS),
+        "acs": None if WIDE_ACS_REGISTERS.match(device) else _acs(text),
+        "ats_enabled": text.flag(r"^ATSCtl: Enable"),
+        "resizable_bars": _resizable_bars(text) or None,
+    }
+    broken = re.search("<access denied>|<chain (broken|looped)>|<unreadable>", text.all)
+    has_list = text.flag("^Status: Cap") is False or "Capabilities: [" in text.all
+    # A listing cut down by grep lacks the status line, and perhaps capabilities too.
+    unfiltered = text.find("^(Status: Cap|Flags: )") is not None
+    if absence_counts and has_list and unfiltered and not broken:
+        absent = {
+            "acs": ("Access Control Services", NO_ACS),
+            "ats_enabled": ("Address Translation Service", False),
+            "resizable_bars": ("Resizable BAR", ()),
+        }
+        for name, (title, value) in absent.items():
+            if facts[name] is None and title not in text.all:
+                facts[name] = value
+    return facts
+
+
+def _status(line: str | None, bits: dict[str, int]) -> int | None:
+    if line is None:
+        return None
+    return sum({1 << bit for name, bit in bits.items() if f"{name}+" in line.split()})
+
+
+def _acs(text: _Text) -> Acs | None:
+    def word(line: str | None) -> int | None:
+        words = (line or "").split()
+        if not all(f"{bit.name}+" in words or f"{bit.name}-" in words for bit in AcsBit):
+            return None
+        return sum(bit.value for bit in AcsBit if f"{bit.name}+" in words)
+
+    capability, control = word(text.find("^ACSCap: (.+)")), word(text.find("^ACSCtl: (.+)"))
+    # All bits on is what lspci makes of a register that reads all ones.
+    if control is None or control == 0x7F:
+        return None
+    # Where grep kept only the control line, a bit that is on proves its capability.
+    return Acs(capability=control if capability is None else capability, control=control)
+
+
+def _resizable_bars(text: _Text) -> tuple[ResizableBar, ...]:
+    section = re.search(r"(?<!Virtual) Resizable BAR((?:\nBAR .*)*)", text.all)
+    rows = re.findall(
+        rf"BAR ([0-5]): current size: {_SIZE}B, supported:.* {_SIZE}B",
+        section[1] if section else "",
+    )
+    return tuple(
+        ResizableBar(index=int(index), size=_bytes(size, unit), largest=_bytes(top, top_unit))
+        for index, size, unit, top, top_unit in rows
+    )

@@ -1,0 +1,223 @@
+"""The NVIDIA driver's facts. NVML can hang or crash on a lost GPU, so a child process asks it."""
+
+import contextlib
+import json
+import os
+import queue
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+from pcietopo.hardware.ids import NVIDIA
+from pcietopo.model.address import address_order, parse_address, short_address
+from pcietopo.model.device import LinkEnd
+from pcietopo.model.rates import valid_generation, valid_width
+from pcietopo.model.record import Missing
+from pcietopo.model.snapshot import DriverGpu, NvLink, PeerAccess, PeerStatus, Snapshot
+
+FACTS = "NVML's facts (UUIDs, NVLink, P2P permission)"
+
+# Without persistence mode the driver brings up each GPU first, which takes seconds apiece.
+START_DEADLINE_S = 15.0
+STEP_DEADLINE_S = 8.0
+_MOST_HANGS = 2
+_MOST_RUNS = 5
+
+_WORKER = Path(__file__).with_name("nvml_worker.py")
+_LIBRARY_NOT_FOUND, _DRIVER_NOT_LOADED, _GPU_IS_LOST, _VERSION_MISMATCH = 12, 9, 15, 18
+_START_FAILURES = {
+    _LIBRARY_NOT_FOUND: (
+        "libnvidia-ml.so.1 was not found",
+        "install the NVIDIA driver; in a container, pass the GPUs in with --gpus all",
+    ),
+    _DRIVER_NOT_LOADED: ("the NVIDIA driver is not loaded", "sudo modprobe nvidia"),
+    _VERSION_MISMATCH: ("the library and the kernel module differ in version", "reboot"),
+}
+_PEER_STATUS: dict[int | None, PeerStatus] = {
+    0: "ok",
+    1: "chipset",
+    2: "gpu",
+    3: "topology",
+    4: "registry",
+    5: "unsupported",
+}
+_REMOTE_KINDS = {0: "gpu", 1: "cpu", 2: "switch"}
+
+Message = dict[str, Any]
+
+
+@dataclass
+class _Answers:
+    """What the worker has said, over all its runs."""
+
+    version: str | None = None
+    start_error: Message | None = None
+    gpus: dict[str, Message] = field(default_factory=dict)
+    peers: dict[tuple[str, str], Message] = field(default_factory=dict)
+    errors: dict[str, Message] = field(default_factory=dict)
+    failures: list[str] = field(default_factory=list)
+
+    def take(self, message: Message) -> None:
+        if "version" in message:
+            self.version = message["version"]
+        elif "start_error" in message:
+            self.start_error = message
+        elif "gpu" in message:
+            self.gpus.setdefault(message["gpu"], {}).update(message)
+        elif "peer" in message:
+            self.peers[message["of"], message["peer"]] = message
+        elif "no_handle" in message:
+            self.errors[message["no_handle"]] = message
+
+
+def query(expected: Sequence[str]) -> Snapshot:
+    """Ask about every GPU. ``expected`` are the NVIDIA GPUs that sysfs shows."""
+    answers = _Answers()
+    skip: list[str] = []
+    hangs = 0
+    for _ in range(_MOST_RUNS):
+        step, about, outcome = _run_worker(expected, skip, answers)
+        if outcome == "done":
+            break
+        answers.failures.append(f"{outcome} {about}")
+        hangs += outcome == "hung"
+        if step is None or hangs == _MOST_HANGS:
+            break
+        skip.append(step)
+    return Snapshot(
+        driver_version=answers.version,
+        driver_gpus=_driver_gpus(answers),
+        missing=tuple(_gaps(answers, expected)),
+    )
+
+
+def _run_worker(
+    expected: Sequence[str], skip: list[str], answers: _Answers
+) -> tuple[str | None, str, str]:
+    """The last step that was begun, words for it, and ``done``, ``hung`` or ``crashed``."""
+    step, about = None, "while starting"
+    try:
+        worker = subprocess.Popen(
+            [sys.executable, str(_WORKER), json.dumps({"expected": expected, "skip": skip})],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+        )
+    except OSError as error:
+        return step, f"({error.strerror})", "could not be started"
+    lines: queue.Queue[bytes] = queue.Queue()
+    threading.Thread(target=_pump, args=(worker.stdout, lines), daemon=True).start()
+    try:
+        while line := lines.get(timeout=STEP_DEADLINE_S if step else START_DEADLINE_S):
+            message = _parse(line)
+            if "done" in message:
+                return step, about, "done"
+            if "begin" in message:
+                step, about = message["begin"], f"on {message['about']}"
+            answers.take(message)
+    except queue.Empty:
+        return step, about, "hung"
+    finally:
+        worker.kill()
+        # A process stuck in the driver can outlive SIGKILL.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            worker.wait(timeout=1)
+    return step, about, "crashed"
+
+
+def _pump(stream: IO[bytes], lines: "queue.Queue[bytes]") -> None:
+    with stream:
+        for line in stream:
+            lines.put(line)
+    lines.put(b"")
+
+
+def _parse(line: bytes) -> Message:
+    try:
+        message = json.loads(line)
+    except ValueError:
+        return {}
+    return message if isinstance(message, dict) else {}
+
+
+def _driver_gpus(answers: _Answers) -> tuple[DriverGpu, ...]:
+    gpus = {
+        address: DriverGpu(address=address, vendor_id=NVIDIA, lost=True)
+        for address, error in answers.errors.items()
+        if error["code"] == _GPU_IS_LOST
+    }
+    for bus_id, facts in answers.gpus.items():
+        if address := parse_address(bus_id):
+            peers = [said for (src, _), said in answers.peers.items() if src == bus_id]
+            gpus[address] = _driver_gpu(address, facts, peers)
+    return tuple(gpus[address] for address in sorted(gpus, key=address_order))
+
+
+def _driver_gpu(address: str, facts: Message, peers: list[Message]) -> DriverGpu:
+    links = facts.get("nvlinks")
+    state = facts.get("performance_state")
+    return DriverGpu(
+        address=address,
+        vendor_id=NVIDIA,
+        device_id=f"{facts['ids'] >> 16:04x}" if facts.get("ids") else None,
+        index=facts.get("index"),
+        name=facts.get("name") or None,
+        uuid=facts.get("uuid") or None,
+        lost=facts.get("lost", False),
+        performance_state=state if state in range(16) else None,
+        link=LinkEnd(
+            gen=valid_generation(facts.get("gen")),
+            width=valid_width(facts.get("width")),
+            max_gen=valid_generation(facts.get("max_gen")),
+            max_width=valid_width(facts.get("max_width")),
+            supported_gen=valid_generation(facts.get("supported_gen")),
+        ),
+        bar1_bytes=facts.get("bar1_bytes"),
+        memory_bytes=facts.get("memory_bytes"),
+        nvlinks=None if links is None else tuple(map(_nvlink, links)),
+        peers=tuple(
+            PeerAccess(
+                peer=peer,
+                write=_PEER_STATUS.get(said["write"]),
+                read=_PEER_STATUS.get(said["read"]),
+                nvlink=_PEER_STATUS.get(said["nvlink"]),
+            )
+            for said in peers
+            if (peer := parse_address(said["peer"]))
+        ),
+    )
+
+
+def _nvlink(link: Message) -> NvLink:
+    return NvLink.model_validate(
+        {
+            "index": link["index"],
+            "active": link["active"],
+            "remote": parse_address(link.get("remote") or ""),
+            "remote_kind": _REMOTE_KINDS.get(link.get("remote_kind", -1)),
+            "speed_mbs": link.get("speed_mbs") or None,
+            "version_code": link.get("version"),
+        }
+    )
+
+
+def _gaps(answers: _Answers, expected: Sequence[str]) -> Iterator[Missing]:
+    check_driver = "see what nvidia-smi and `sudo dmesg | grep NVRM` say"
+    error = answers.start_error
+    # On a machine with no NVIDIA GPU, having no NVIDIA driver is no news.
+    if error and (expected or error["start_error"] not in (_LIBRARY_NOT_FOUND, _DRIVER_NOT_LOADED)):
+        cause, remedy = _START_FAILURES.get(error["start_error"], (error["text"], check_driver))
+        yield Missing(what=f"{FACTS}: {cause}", remedy=remedy)
+    for failure in answers.failures:
+        yield Missing(
+            what=f"some of {FACTS}: NVML {failure}", remedy=f"{check_driver}; --no-nvml skips it"
+        )
+    for address, error in answers.errors.items():
+        yield Missing(
+            what=f"{FACTS} for {short_address(address)}: {error['text']}", remedy=check_driver
+        )

@@ -1,0 +1,168 @@
+"""The child process that talks to NVML, and prints one JSON message a line.
+
+It announces each step first, so that after a hang or a crash the parent can run it again
+without that step. It runs as a script and imports nothing of pcietopo, to start quickly.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import pynvml
+
+# Our own constants: the binding's NVML_P2P_CAPS_INDEX_READ is a tuple by mistake.
+P2P_QUERIES = {"read": 0, "write": 1, "nvlink": 2}
+NOT_A_LINK = (2, 3)  # InvalidArgument, NotSupported
+GPU_IS_LOST = 15
+MOST_NVLINKS = 36
+FIELD_COMMON_SPEED, FIELD_LINK_SPEED, FIELD_LINK_STATE = 90, 164, 165
+LINK_ACTIVE, LINK_ASLEEP = 1, 2
+FIELD_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
+
+Message = dict[str, Any]
+
+
+class Gpu:
+    """One handle. Every call may fail alone, and costs only its own answer."""
+
+    def __init__(self, handle: Any) -> None:
+        self.handle = handle
+        self.lost = False
+        self.last_error: int | None = None
+
+    def ask(self, name: str, *arguments: Any, member: str | None = None) -> Any:
+        self.last_error = None
+        try:
+            answer = getattr(pynvml, f"nvmlDeviceGet{name}")(self.handle, *arguments)
+            return getattr(answer, member) if member else answer
+        except pynvml.NVMLError as error:
+            self.last_error = error.value
+            self.lost |= error.value == GPU_IS_LOST
+        except UnicodeDecodeError:
+            pass
+        return None
+
+    def field(self, field_id: int, scope: int = 0) -> int | None:
+        values = self.ask("FieldValues", [(field_id, scope)])
+        if values is None or values[0].nvmlReturn or values[0].valueType >= len(FIELD_MEMBERS):
+            return None
+        return int(getattr(values[0].value, FIELD_MEMBERS[values[0].valueType]))
+
+    def facts(self) -> Message:
+        return {
+            "name": self.ask("Name"),
+            "uuid": self.ask("UUID"),
+            "performance_state": self.ask("PerformanceState"),
+            "gen": self.ask("CurrPcieLinkGeneration"),
+            "width": self.ask("CurrPcieLinkWidth"),
+            "max_gen": self.ask("MaxPcieLinkGeneration"),
+            "max_width": self.ask("MaxPcieLinkWidth"),
+            "supported_gen": self.ask("GpuMaxPcieLinkGeneration"),
+            "bar1_bytes": self.ask("BAR1MemoryInfo", member="bar1Total"),
+            "memory_bytes": self.ask("MemoryInfo", member="total"),
+            "nvlinks": self.nvlinks(),
+            "lost": self.lost,
+        }
+
+    def nvlinks(self) -> list[Message] | None:
+        """None where the driver could not say; empty for a GPU without NVLink."""
+        links: list[Message] = []
+        for index in range(MOST_NVLINKS):
+            state = self.ask("NvLinkState", index)
+            no_such_link = self.last_error in NOT_A_LINK
+            if state != LINK_ACTIVE and (finer := self.field(FIELD_LINK_STATE, index)) is not None:
+                # From Hopper on, an idle link may sleep, and wakes for traffic.
+                state = finer if state is not None or finer else None
+            if state is None and not no_such_link:
+                return None
+            if state is not None:
+                active = state in (LINK_ACTIVE, LINK_ASLEEP)
+                links.append({"index": index, "active": active} | self.link_facts(index, active))
+        return links
+
+    def link_facts(self, index: int, active: bool) -> Message:
+        if not active:
+            return {}
+        return {
+            "remote": self.ask("NvLinkRemotePciInfo", index, member="busId"),
+            "remote_kind": self.ask("NvLinkRemoteDeviceType", index),
+            "version": self.ask("NvLinkVersion", index),
+            "speed_mbs": self.field(FIELD_LINK_SPEED, index) or self.field(FIELD_COMMON_SPEED),
+        }
+
+
+def survey(expected: list[str], skip: list[str], say: Callable[[Message], None]) -> None:
+    def begin(step: str, about: str) -> bool:
+        if step not in skip:
+            say({"begin": step, "about": about})
+        return step not in skip
+
+    pynvml.nvmlInit()
+    say({"version": driver_version()})
+    gpus: dict[str, Gpu] = {}
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        if not begin(f"index {index}", f"the driver's GPU {index}"):
+            continue
+        try:
+            gpu = Gpu(pynvml.nvmlDeviceGetHandleByIndex(index))
+        except pynvml.NVMLError:
+            continue
+        if bus_id := gpu.ask("PciInfo", member="busId"):
+            say({"gpu": bus_id, "index": index, "ids": gpu.ask("PciInfo", member="pciDeviceId")})
+            if begin(f"facts {index}", f"GPU {bus_id}"):
+                say({"gpu": bus_id} | gpu.facts())
+                gpus[bus_id] = gpu
+
+    for src, gpu in gpus.items():
+        for dst, peer in gpus.items():
+            if gpu is peer or gpu.lost or peer.lost:
+                continue
+            if begin(f"peers {sorted([src, dst])}", f"the pair {src} and {dst}"):
+                status = {k: gpu.ask("P2PStatus", peer.handle, q) for k, q in P2P_QUERIES.items()}
+                say({"of": src, "peer": dst} | status)
+
+    # A failed lookup by index names no address, so ask by address to learn which GPU it was.
+    answered = {bus_id.lower().lstrip("0") for bus_id in gpus}
+    for address in expected:
+        if skip or address.lstrip("0") in answered or not begin(address, f"GPU {address}"):
+            continue
+        try:
+            gpu = Gpu(pynvml.nvmlDeviceGetHandleByPciBusId(address))
+            say({"gpu": address} | gpu.facts())
+        except pynvml.NVMLError as error:
+            say({"no_handle": address, "code": error.value, "text": describe(error)})
+
+
+def driver_version() -> str | None:
+    try:
+        return str(pynvml.nvmlSystemGetDriverVersion())
+    except (pynvml.NVMLError, UnicodeDecodeError):
+        return None
+
+
+def describe(error: Any) -> str:
+    try:
+        return str(error)
+    except (pynvml.NVMLError, UnicodeDecodeError):
+        return f"NVML error {error.value}"
+
+
+def main() -> None:
+    # Keep the pipe to ourselves: the library prints warnings on standard output.
+    pipe = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+
+    def say(message: Message) -> None:
+        print(json.dumps(message), file=pipe, flush=True)
+
+    try:
+        survey(say=say, **json.loads(sys.argv[1]))
+    except pynvml.NVMLError as error:
+        say({"start_error": error.value, "text": describe(error)})
+    say({"done": True})
+
+
+if __name__ == "__main__":
+    main()

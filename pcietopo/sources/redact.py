@@ -1,0 +1,34 @@
+"""Taking out of a snapshot what identifies a machine, and leaving every answer as it was."""
+
+import re
+
+from pcietopo.model.snapshot import Snapshot
+
+# Other options may hold disk UUIDs, addresses, host names or secrets.
+_KEPT_OPTIONS = re.compile(
+    r"(pci|pcie_\w+|iommu[.\w]*|(intel|amd)_iommu|vfio[-_]pci\.ids|amdgpu\.\w+|"
+    r"nvidia\.NVreg_RegistryDwords)=.*"
+)
+
+
+def redact(snapshot: Snapshot) -> Snapshot:
+    """Replace the host name, UUIDs and serial numbers. Equal values stay equal."""
+    serials: dict[str, str] = {}
+    devices = []
+    for device in snapshot.devices:
+        if device.serial:
+            stand_in = serials.setdefault(
+                device.serial, (len(serials) + 1).to_bytes(8, "big").hex("-")
+            )
+            device = device.model_copy(update={"serial": stand_in})
+        devices.append(device)
+    driver_gpus = tuple(
+        gpu.model_copy(update={"uuid": gpu.uuid and f"GPU-{number:08x}-0000-0000-0000-{0:012}"})
+        for number, gpu in enumerate(snapshot.driver_gpus, start=1)
+    )
+    host = snapshot.host
+    cmdline = host.cmdline and " ".join(filter(_KEPT_OPTIONS.fullmatch, host.cmdline.split()))
+    host = host.model_copy(update={"hostname": host.hostname and "redacted", "cmdline": cmdline})
+    return snapshot.model_copy(
+        update={"host": host, "devices": tuple(devices), "driver_gpus": driver_gpus}
+    )
