@@ -1,0 +1,1 @@
+"""The rules that turn a topology into predictions. Each is a small named function."""

@@ -1,0 +1,53 @@
+"""Asking every question about a pair, and writing the answers down as a ``Pair``."""
+
+from collections.abc import Iterator
+
+from pcietopo.model.results import Pair, Reason
+from pcietopo.rules.bandwidth import estimate
+from pcietopo.rules.case import Case
+from pcietopo.rules.caveats import CAVEATS
+from pcietopo.rules.kernel import kernel_verdict
+from pcietopo.rules.routing import Routing
+from pcietopo.rules.wiring import read_route, smi_label
+from pcietopo.topology.machine import Machine
+
+
+def every_case(machine: Machine, nics: bool) -> Iterator[Case]:
+    gpus = list(machine.gpus.values())
+    yield from (Case(machine, src, dst) for src in gpus for dst in gpus if src is not dst)
+    for gpu in gpus if nics else ():
+        for nic in machine.nics.values():
+            yield Case(machine, gpu, nic)
+            yield Case(machine, nic, gpu)
+
+
+def predict_pair(routing: Routing) -> Pair:
+    case, pcie_route = routing.case, routing.wiring.value
+    caveats = list(CAVEATS.every_answer(routing))
+    speed = estimate(routing)
+    reasons = routing.reasons + [caveat.reason for caveat in caveats]
+    # A NIC's own port may be slower than its slot, and no input tells that speed.
+    if speed.basis and case.between_gpus:
+        reasons.append(Reason(rule="bandwidth", message=speed.basis))
+    fabric = routing.fabric.value if routing.fabric else None
+    links = fabric.bond.count if fabric and fabric.links_read and fabric.bond else None
+    turn = case.src_turn if case.switch else case.src.node
+    trusted_tree = case.machine.assumptions.choice("tree") is None or routing.route == "staged"
+    certain = trusted_tree and all(answer.certain for answer in (*routing.deciding, *caveats))
+    return Pair(
+        src=case.src.address,
+        dst=case.dst.address,
+        route=routing.route,
+        confidence="certain" if certain else "likely",
+        pcie_route=pcie_route,
+        read_pcie_route=read_route(case, pcie_route),
+        redirected_by=[turn.address] if pcie_route == "redirected" else [],
+        smi_label=f"NV{links}" if links else smi_label(case),
+        same_socket=case.same_socket,
+        kernel_p2pdma=kernel_verdict(case),
+        ceiling_gbs=speed.ceiling_gbs,
+        bottleneck=speed.bottleneck,
+        expected_gbs=speed.expected_gbs if case.between_gpus else None,
+        risks=[caveat.value for caveat in caveats if caveat.value],
+        reasons=reasons,
+    )

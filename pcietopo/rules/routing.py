@@ -1,0 +1,95 @@
+"""``route``: what will happen, with GPU fabrics, the driver and the IOMMU counted."""
+
+from functools import cached_property
+
+from pcietopo.model.results import PcieRoute, Reason, Route
+from pcietopo.rules.case import Case
+from pcietopo.rules.engine import Answer, Fired, Question
+from pcietopo.rules.fabric import FABRICS, Fabric
+from pcietopo.rules.permission import INFERRED, STATED
+from pcietopo.rules.wiring import WIRING
+
+_ROUTE_AS_WIRED: dict[PcieRoute, Route] = {
+    "direct": "direct",
+    "redirected": "via-cpu",
+    "root-complex": "via-cpu",
+    "cross-numa": "via-cpu",
+    "blocked": "blocked",
+    "unknown": "unknown",
+}
+
+
+class Routing:
+    """The answers for one pair, and the route that follows from them."""
+
+    def __init__(self, case: Case) -> None:
+        self.case = case
+        self.wiring = WIRING.decide(case)
+        self.fabric = FABRICS.first_answer(case)
+        self.stated = STATED.first_answer(case)
+        self.route, self.deciding = self._decide()
+
+    @cached_property
+    def permission(self) -> Fired[bool]:
+        return self.stated or INFERRED.decide(self.case)
+
+    @property
+    def uses_pcie_p2p(self) -> bool:
+        """Whether peer packets will, or may, travel the PCIe tree."""
+        return self.route in ("direct", "via-cpu", "unknown") and self.permission.value
+
+    @property
+    def used_fabric(self) -> Fabric | None:
+        return self.fabric.value if self.fabric and self.route == self.fabric.value.route else None
+
+    @cached_property
+    def translating(self) -> list[str]:
+        """The ends whose DMA goes through a translating IOMMU."""
+        case = self.case
+        return [case.title(end) for end in case.ends if end.node.device.iommu == "on"]
+
+    @property
+    def reasons(self) -> list[Reason]:
+        """The deciding ones, then the wiring, which always has something to say."""
+        fired = (*self.deciding, self.wiring)
+        return list({answer.reason.rule: answer.reason for answer in fired}.values())
+
+    def _decide(self) -> tuple[Route, list[Fired[object]]]:
+        if lost := OVERRIDES.first_answer(self.case):
+            return lost.value, [lost]
+        if self.stated and not self.stated.value:
+            return "staged", [self.stated]
+        if self.fabric:
+            return self.fabric.value.route, [self.fabric]
+        if not self.permission.value:
+            return "staged", [self.permission]
+        if detour := DETOURS.first_answer(self):
+            return detour.value, [detour, self.wiring, self.permission]
+        return _ROUTE_AS_WIRED[self.wiring.value], [self.wiring, self.permission]
+
+
+OVERRIDES: Question[Case, Route] = Question()
+DETOURS: Question[Routing, Route] = Question()
+
+
+@OVERRIDES.rule
+def gpu_lost(case: Case) -> Answer[Route] | None:
+    """Nothing reaches a GPU that has fallen off the bus."""
+    lost = [case.title(end) for end in case.ends if case.machine.state(end) == "lost"]
+    if not lost:
+        return None
+    return Answer("blocked", f"{lost[0]} has fallen off the bus, so no copy will work.")
+
+
+@DETOURS.rule
+def iommu_detour(routing: Routing) -> Answer[Route] | None:
+    """Switches route by address, and a translated address matches no peer."""
+    case = routing.case
+    could_be_direct = case.switch and routing.wiring.value in ("direct", "unknown")
+    if not routing.translating or not could_be_direct or case.machine.virtual:
+        return None
+    message = (
+        f"A translating IOMMU gives {routing.translating[0]} addresses that the switch cannot "
+        "route, so writes climb to the CPU even with ACS off."
+    )
+    return Answer("via-cpu", message, False)

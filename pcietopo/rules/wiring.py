@@ -1,0 +1,156 @@
+"""``pcie_route``: what wiring and ACS do to a peer write, whatever the driver allows."""
+
+from pcietopo.model.device import AcsBit
+from pcietopo.model.results import PcieRoute
+from pcietopo.rules.acs import completion_outcome, request_outcome
+from pcietopo.rules.case import Case
+from pcietopo.rules.engine import Answer, Question
+
+WIRING: Question[Case, PcieRoute] = Question()
+Wired = Answer[PcieRoute] | None
+
+
+@WIRING.rule
+def guest_tree(case: Case) -> Wired:
+    """A hypervisor invents the tree, so it proves nothing."""
+    if not case.machine.virtual:
+        return None
+    return Answer("unknown", "This is a guest: the real wiring is hidden by the hypervisor.", False)
+
+
+@WIRING.rule
+def same_device(case: Case) -> Wired:
+    """Functions of one device, or devices on one conventional bus, meet in no switch."""
+    if not case.trunk or case.trunk[0].role in ("upstream", "vmd"):
+        return None
+    acs = case.src.node.device.acs
+    if acs and acs.enables(AcsBit.ReqRedir) and not acs.enables(AcsBit.EgressCtrl):
+        message = f"Function {case.src.node.short} has ACS request redirect on."
+        return Answer("redirected", message, _acs_was_read(case))
+    message = f"Both are below {case.trunk[0].short}, and no register tells if they can talk there."
+    return Answer("unknown", message, False)
+
+
+@WIRING.rule
+def acs_unread(case: Case) -> Wired:
+    """Under a shared switch, unread ACS is never taken to be off."""
+    if not case.switch or request_outcome(case.src_turn, case.dst_turn) != "unknown":
+        return None
+    unread = "ACS settings" if case.src_turn.device.acs is None else "ACS egress vector"
+    return Answer(
+        "unknown",
+        f"Same switch: direct unless ACS redirects. The {unread} of port {case.src_turn.short} "
+        "could not be read.",
+        False,
+    )
+
+
+@WIRING.rule
+def acs_blocks(case: Case) -> Wired:
+    """Egress control without redirect refuses the request."""
+    if not case.switch or request_outcome(case.src_turn, case.dst_turn) != "blocked":
+        return None
+    return Answer(
+        "blocked",
+        f"ACS egress control on port {case.src_turn.short} forbids requests to port "
+        f"{case.dst_turn.short}.",
+        _acs_was_read(case),
+    )
+
+
+@WIRING.rule
+def acs_redirect(case: Case) -> Wired:
+    """Only the port where the request would turn decides; it then climbs all the way."""
+    if not case.switch or request_outcome(case.src_turn, case.dst_turn) != "redirected":
+        return None
+    acs = case.src_turn.device.acs
+    by_setting = acs is not None and acs.enables(AcsBit.ReqRedir)
+    cause = "has ACS request redirect on (ReqRedir+)" if by_setting else "is a part that isolates"
+    return Answer(
+        "redirected",
+        f"Both are under switch {case.switch.short}, but port {case.src_turn.short} {cause}"
+        f"{_as_assumed(case)}, so writes climb to the CPU and come down again.",
+        by_setting and _acs_was_read(case),
+    )
+
+
+@WIRING.rule
+def same_switch(case: Case) -> Wired:
+    """With no redirect at the turn, ports above and below it do not matter."""
+    acs = case.src_turn.device.acs if case.switch else None
+    if not case.switch or acs is None:
+        return None
+    if acs.enables(AcsBit.EgressCtrl):
+        setting = "lets them through by its ACS egress vector"
+    else:
+        setting = "has ACS redirect off (ReqRedir-)" if acs.capability else "has no ACS"
+    return Answer(
+        "direct",
+        f"Writes turn around in switch {case.switch.short}: port {case.src_turn.short} "
+        f"{setting}{_as_assumed(case)}.",
+        _acs_was_read(case),
+    )
+
+
+@WIRING.rule
+def tree_unread(case: Case) -> Wired:
+    """A plain or filtered listing does not show where the paths meet."""
+    unplaced = [case.title(end) for end in case.ends if end.node.root_bus is None]
+    if not unplaced:
+        return None
+    message = f"The input does not show the bridges above {' and '.join(unplaced)}."
+    return Answer("unknown", message, False)
+
+
+@WIRING.rule
+def cross_numa(case: Case) -> Wired:
+    """No shared switch, and different NUMA nodes: those may still be on one socket."""
+    if case.numa_nodes is None or case.numa_nodes[0] == case.numa_nodes[1]:
+        return None
+    where = {True: " of one socket", False: ", across the socket link", None: ""}[case.same_socket]
+    return Answer(
+        "cross-numa",
+        f"They share no switch, so writes cross the CPU from NUMA node {case.numa_nodes[0]} to "
+        f"node {case.numa_nodes[1]}{where}.",
+    )
+
+
+@WIRING.rule
+def root_complex(case: Case) -> Wired:
+    """No shared switch: the root complex forwards the packet, whatever ACS says."""
+    return Answer(
+        "root-complex",
+        f"They share no switch, so writes cross the CPU's root complex from {case.src_turn.short} "
+        f"to {case.dst_turn.short}.",
+    )
+
+
+def read_route(case: Case, write_route: PcieRoute) -> PcieRoute:
+    """A read's request goes as a write does. Its data comes back through the other turn port."""
+    if write_route != "direct":
+        return write_route
+    return completion_outcome(case.dst_turn)
+
+
+def smi_label(case: Case) -> str | None:
+    """nvidia-smi's word for the pair's place in the tree, which ignores ACS and the driver."""
+    if case.trunk and case.trunk[0].role != "vmd":
+        # Switches on a card are no hop. Broadcom's two levels are two, as nvidia-smi sees them.
+        between = [n for end in case.ends for n in end.head.chain[1:] if n not in case.trunk]
+        return "PXB" if any(node.role == "upstream" for node in between) else "PIX"
+    buses = [end.node.root_bus for end in case.ends]
+    if None in buses:
+        return None
+    if buses[0] == buses[1]:
+        return "PHB"
+    if case.numa_nodes is None:
+        return None
+    return "NODE" if case.numa_nodes[0] == case.numa_nodes[1] else "SYS"
+
+
+def _acs_was_read(case: Case) -> bool:
+    return case.machine.assumptions.choice("acs") is None
+
+
+def _as_assumed(case: Case) -> str:
+    return "" if _acs_was_read(case) else ", as assumed"

@@ -1,0 +1,49 @@
+"""The functions that the tree is built from: as read, joined with the driver's, and as assumed."""
+
+from pcietopo.model.assumptions import Assumptions
+from pcietopo.model.device import ACS_REDIRECT_BITS, Acs, AcsBit, Device
+from pcietopo.model.snapshot import DriverGpu, Snapshot
+from pcietopo.sources.merge import fill_in
+from pcietopo.topology.tree import Node
+
+# What Linux turns on, where the port supports it, as soon as it finds an IOMMU.
+_LINUX_ACS = AcsBit.SrcValid | AcsBit.ReqRedir | AcsBit.CmpltRedir | AcsBit.UpstreamFwd
+
+
+def join_driver_facts(snapshot: Snapshot) -> list[Device]:
+    """The driver fills gaps in sysfs, and may know GPUs that sysfs does not show at all."""
+    devices = {device.address: device for device in snapshot.devices}
+    for gpu in snapshot.driver_gpus:
+        known = devices.get(gpu.address)
+        devices[gpu.address] = fill_in(known, _as_device(gpu)) if known else _as_device(gpu)
+    return list(devices.values())
+
+
+def _as_device(gpu: DriverGpu) -> Device:
+    return Device(
+        address=gpu.address,
+        vendor_id=gpu.vendor_id,
+        device_id=gpu.device_id,
+        class_id="0302",
+        name=gpu.name,
+        link=gpu.link,
+    )
+
+
+def apply_assumptions(node: Node, assumptions: Assumptions) -> None:
+    """Rewrite a node's facts, so that the rules need not know a what-if from a reading."""
+    changes: dict[str, object] = {}
+    if iommu := assumptions.choice("iommu"):
+        changes["iommu"] = iommu
+    if setting := assumptions.choice("acs"):
+        changes["acs"] = _assumed_acs(node, redirect=setting == "on")
+    if changes:
+        node.device = node.device.model_copy(update=changes)
+
+
+def _assumed_acs(node: Node, redirect: bool) -> Acs:
+    acs = node.device.acs or Acs(capability=_LINUX_ACS.value if node.is_port else 0, control=0)
+    control = acs.control & ~ACS_REDIRECT_BITS.value
+    if redirect:
+        control |= acs.capability & _LINUX_ACS.value
+    return Acs(capability=acs.capability, control=control)

@@ -1,0 +1,162 @@
+"""What the facts leave unknown, each with the way to supply it."""
+
+from collections.abc import Iterable, Iterator
+
+from pcietopo.hardware.chips import WSL_GPU
+from pcietopo.hardware.ids import NVIDIA
+from pcietopo.model.device import AcsBit
+from pcietopo.model.record import Missing
+from pcietopo.topology.machine import Machine
+from pcietopo.topology.paths import Endpoint
+from pcietopo.topology.tree import Node
+
+DRIVER_GAP = "the driver's answers on P2P and NVLink"
+
+_ADD_DUMP = "add the output of `sudo lspci -Dvvvnnxxxx` with --from"
+_SCAN_THERE = "run `sudo pcietopo` on that machine"
+_MOST_LISTED = 4
+
+
+def find_gaps(machine: Machine) -> list[Missing]:
+    gaps = [*_whole_tree(machine)]
+    if not machine.virtual:
+        gaps += [*_placement(machine), *_links(machine), *_acs(machine), *_iommu(machine)]
+    return [*gaps, *_driver(machine), *machine.snapshot.missing]
+
+
+def _listed(nodes: Iterable[Node]) -> str:
+    names = list(dict.fromkeys(node.short for node in nodes))
+    if len(names) > _MOST_LISTED:
+        return f"{', '.join(names[: _MOST_LISTED - 1])} and {len(names) - _MOST_LISTED + 1} more"
+    return ", ".join(names)
+
+
+def _root_remedy(machine: Machine) -> str:
+    if machine.snapshot.host.container:
+        return "run as root on the host, or give the container CAP_SYS_ADMIN"
+    if machine.snapshot.taken_at:
+        return "run pcietopo with sudo (in a container, root needs CAP_SYS_ADMIN too)"
+    return _ADD_DUMP
+
+
+def _whole_tree(machine: Machine) -> Iterator[Missing]:
+    snapshot = machine.snapshot
+    is_wsl = "microsoft" in (snapshot.host.kernel or "").lower()
+    if is_wsl or any(WSL_GPU.match(device) for device in snapshot.devices):
+        yield Missing(
+            what="the PCIe tree: WSL2 hides it, and shows GPUs through their driver only",
+            remedy="boot Linux on this machine itself, from a live USB stick for example",
+        )
+    elif not snapshot.devices:
+        yield Missing(
+            what="all PCI devices: sysfs shows none here, as in some sandboxes",
+            remedy="run pcietopo on the host, or mount /sys",
+        )
+    elif machine.virtual:
+        yield Missing(
+            what="the real wiring, ACS and uplinks: this is a guest, and its tree is invented",
+            remedy="run pcietopo on the host, or trust this tree with --assume tree=real",
+        )
+    if snapshot.devices and not any(d.vendor_id or d.name for d in snapshot.devices):
+        yield Missing(
+            what="what each device is: this tree has no names or ids",
+            remedy=_ADD_DUMP,
+        )
+
+
+def _placement(machine: Machine) -> Iterator[Missing]:
+    if not machine.snapshot.devices:
+        return
+    gpus = [gpu.node for gpu in machine.gpus.values()]
+    if unplaced := [node for node in gpus if node.root_bus is None]:
+        yield Missing(
+            what=f"the bridges above {_listed(unplaced)}",
+            remedy=_ADD_DUMP,
+        )
+    several_buses = len({node.root_bus for node in gpus} - {None}) > 1
+    if several_buses and (unknown := [n for n in gpus if machine.sockets.numa_node(n) is None]):
+        yield Missing(
+            what=f"the NUMA node of {_listed(unknown)}",
+            remedy="add `lspci -vv`, or turn NUMA on in the firmware if that shows none",
+        )
+    unclear = [
+        gpu.node
+        for gpu in machine.gpus.values()
+        if gpu.node.device.responds and machine.state(gpu) is None
+    ]
+    if unclear:
+        yield Missing(
+            what=f"whether {_listed(unclear)} was reset or never set up: its BARs are zero",
+            remedy=_ADD_DUMP,
+        )
+
+
+def _links(machine: Machine) -> Iterator[Missing]:
+    awake = [gpu for gpu in machine.gpus.values() if machine.state(gpu) != "asleep"]
+    links = {link.lower: link for gpu in awake for link in gpu.links if link.medium == "pcie"}
+    unread = [machine.nodes[a] for a, link in links.items() if link.ceiling_gbs is None]
+    one_end = [
+        machine.nodes[a]
+        for a, link in links.items()
+        if link.ceiling_gbs and not link.both_ends_read
+    ]
+    if unread:
+        yield Missing(what=f"the link of {_listed(unread)}", remedy=_root_remedy(machine))
+    if one_end:
+        yield Missing(
+            what=f"one end of the link of {_listed(one_end)}: its top speed and width are those "
+            "of the other end",
+            remedy=_root_remedy(machine),
+        )
+
+
+def _switch_ports(gpu: Endpoint) -> list[Node]:
+    return [node for node in gpu.head.chain[1:] if node.role == "downstream"]
+
+
+def _acs(machine: Machine) -> Iterator[Missing]:
+    awake = [gpu for gpu in machine.gpus.values() if machine.state(gpu) != "asleep"]
+    ports = [port for gpu in awake for port in _switch_ports(gpu)]
+    if unread := [port for port in ports if port.device.acs is None]:
+        yield Missing(
+            what=f"the ACS settings of {_listed(unread)}",
+            remedy=f"{_root_remedy(machine)}; or try --assume acs=on and acs=off",
+        )
+    if unread := [
+        port
+        for port in ports
+        if (acs := port.device.acs) and acs.enables(AcsBit.EgressCtrl) and acs.egress_ports is None
+    ]:
+        yield Missing(
+            what=f"the ACS egress vector of {_listed(unread)}",
+            remedy=_ADD_DUMP,
+        )
+
+
+def _iommu(machine: Machine) -> Iterator[Missing]:
+    unread = any(gpu.node.device.iommu is None for gpu in machine.gpus.values())
+    if unread and len(machine.gpus) > 1:
+        scanned = machine.snapshot.taken_at is not None
+        yield Missing(
+            what="the IOMMU mode",
+            remedy=("see `sudo dmesg | grep -i iommu`, then" if scanned else f"{_SCAN_THERE}, or")
+            + " give --assume iommu=off, pt or on",
+        )
+
+
+def _driver(machine: Machine) -> Iterator[Missing]:
+    # A scan has already said why the driver was silent.
+    explained = any("NVML" in gap.what for gap in machine.snapshot.missing)
+    silent = [gpu.node.device for a, gpu in machine.gpus.items() if a not in machine.driver]
+    if len(machine.gpus) < 2 or machine.assumptions.choice("p2p"):
+        return
+    if not explained and any(device.vendor_id == NVIDIA for device in silent):
+        yield Missing(
+            what=DRIVER_GAP,
+            remedy=f"{_SCAN_THERE} with the NVIDIA driver loaded, or give --assume p2p=on or off",
+        )
+    if any(device.vendor_id != NVIDIA for device in silent):
+        yield Missing(
+            what="the driver's answers on P2P and GPU fabrics: only NVIDIA's driver is asked",
+            remedy="see the vendor's tool, such as `amd-smi topology`; give --assume p2p=on or off",
+        )

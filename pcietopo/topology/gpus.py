@@ -1,0 +1,88 @@
+"""Finding the GPUs among the functions, and describing each."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+
+from pcietopo.hardware.classes import is_gpu
+from pcietopo.hardware.gpu_models import find_model, product_name
+from pcietopo.hardware.ids import BRANDS
+from pcietopo.model.address import devfn_of
+from pcietopo.model.device import Device
+from pcietopo.model.results import GpuState, Riser
+from pcietopo.model.snapshot import DriverGpu
+from pcietopo.topology.paths import Endpoint
+from pcietopo.topology.tree import Node
+
+
+def find_gpus(nodes: Iterable[Node], assumed_ids: Collection[str]) -> list[Node]:
+    return [
+        node
+        for node in nodes
+        if node.role == "endpoint"
+        and (node.device.ids in assumed_ids or is_gpu(node.device))
+        and not is_virtual_function(node)
+    ]
+
+
+def is_virtual_function(node: Node) -> bool:
+    """Only a host's virtual functions count. In a guest, one is the whole device."""
+    device = node.device
+    if device.virtual_function is not None:
+        return device.virtual_function
+    if node.parent is None or not node.parent.is_port or devfn_of(node.address) == "00.0":
+        return False
+    # lspci's text does not say. But they have no BARs of their own, and a card has one GPU.
+    return bool(device.bar_registers_zero) or is_gpu(device) or "Virtual Fun" in (device.name or "")
+
+
+def device_name(device: Device, driver: DriverGpu | None = None) -> str:
+    """The driver's name, else the database's, else our table's, else the ids."""
+    if driver and driver.name:
+        return driver.name
+    model = find_model(device)
+    # Old databases know a new card by its chip alone, such as "GH100".
+    name = model.name if model and "[" not in (device.name or "") else device.name
+    brand = BRANDS.get(device.vendor_id or "")
+    if name is None:
+        return f"{brand or device.vendor_name or 'device'} {device.ids}".removesuffix(" ????:????")
+    name = product_name(name) if is_gpu(device) else name
+    return name if brand is None or name.startswith(brand) else f"{brand} {name}"
+
+
+def gpu_state(device: Device, driver: DriverGpu | None) -> GpuState | None:
+    if device.is_asleep:
+        return "asleep"
+    if device.responds is False or (driver and driver.lost):
+        return "lost"
+    if device.bar_registers_zero and device.memory_enabled is False:
+        if device.bars is None:
+            return None
+        # The kernel gave it addresses that it no longer holds: it was reset behind our back.
+        if any(bar.start for bar in device.bars if bar.space == "memory"):
+            return "lost"
+    return "ok" if device.responds or driver or device.link.gen else None
+
+
+def infer_riser(gpu: Endpoint) -> Riser | None:
+    """A passive riser has no id. It shows as a narrow link, or by its retimers."""
+    link = gpu.link
+    if link.width in (1, 4) and link.width < (link.device_width or 0):
+        model = find_model(gpu.node.device)
+        if "thunderbolt" in gpu.via[:1] or (model and model.own_cpu_link):
+            return None
+        return Riser(width=link.width, source="inferred")
+    return Riser(width=16, source="inferred") if link.retimers and link.width == 16 else None
+
+
+class SlotNames:
+    """Firmware often gives every slot the number 0, or the same one. Those locate nothing."""
+
+    def __init__(self, nodes: Iterable[Node]) -> None:
+        self._uses = Counter(node.device.slot_number for node in nodes if node.is_port)
+
+    def of(self, gpu: Endpoint) -> str | None:
+        name = gpu.head.device.slot_name
+        if name and name.partition("-")[0] not in ("0", "255"):
+            return name
+        number = gpu.head.parent.device.slot_number if gpu.head.parent else None
+        return str(number) if number and self._uses[number] == 1 else None

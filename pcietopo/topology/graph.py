@@ -1,0 +1,188 @@
+"""The public networkx graph. docs/reference.md lists its node ids, kinds and attributes."""
+
+from typing import Any
+
+import networkx as nx
+
+from pcietopo.hardware.classes import is_nvme
+from pcietopo.hardware.gpu_models import find_model
+from pcietopo.model.address import bus_of
+from pcietopo.model.device import Acs, AcsBit
+from pcietopo.topology.gpus import device_name
+from pcietopo.topology.links import PhysicalLink, chipset_id, dmi_link, host_bridge_id
+from pcietopo.topology.machine import Machine
+from pcietopo.topology.nvlink import FABRIC, bond
+from pcietopo.topology.paths import is_inner_level
+from pcietopo.topology.tree import Node, walk
+
+_KIND_BY_ROLE = {
+    "root-port": "root-port",
+    "downstream": "switch-port",
+    "pci-bridge": "pci-bridge",
+    "vmd": "vmd",
+}
+
+
+def build_graph(machine: Machine) -> "nx.Graph[str]":
+    builder = _Builder(machine)
+    for node in machine.nodes.values():
+        if node.parent is None:
+            builder.add_function(node, builder.add_above(node))
+    builder.add_interconnect()
+    builder.add_nvlinks()
+    return builder.graph
+
+
+def acs_state(acs: Acs | None) -> str | None:
+    """A word for what a port's ACS does to peer traffic that enters it from below."""
+    if acs is None:
+        return None
+    if acs.enables(AcsBit.EgressCtrl):
+        return "egress-control"
+    if acs.enables(AcsBit.ReqRedir):
+        return "redirect"
+    if acs.enables(AcsBit.CmpltRedir):
+        return "redirect-reads"
+    return "direct" if acs.capability else "absent"
+
+
+class _Builder:
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self.graph: nx.Graph[str] = nx.Graph()
+        self._card_at = {gpu.head: gpu for gpu in machine.gpus.values()}
+
+    def _add(
+        self, node: str, parent: str | None, link: PhysicalLink | None = None, **attributes: Any
+    ) -> str:
+        self.graph.add_node(node, parent=parent, **attributes)
+        if parent is not None:
+            self.graph.add_edge(parent, node, **_link_attributes(link))
+        return node
+
+    def add_above(self, top: Node) -> str | None:
+        """The NUMA node, host bridge and chipset above a function that has no parent."""
+        if top.root_bus is None:
+            return None
+        host = host_bridge_id(bus_of(top.address))
+        if host not in self.graph:
+            numa = self.machine.sockets.numa_node(top)
+            numa_id = self._add(
+                f"numa:{'unknown' if numa is None else numa}",
+                None,
+                kind="numa",
+                name="CPU" if numa is None else f"NUMA node {numa}",
+                numa_node=numa,
+                socket=self.machine.sockets.socket_of(numa),
+            )
+            self._add(host, numa_id, kind="host-bridge", name=f"host bridge {top.root_bus}")
+        if not self.machine.paths.is_chipset_port(top):
+            return host
+        if chipset_id(top) not in self.graph:
+            name = top.chip.name if top.chip else "Intel"
+            self._add(chipset_id(top), host, dmi_link(top), kind="chipset", name=name, folded=[])
+        return chipset_id(top)
+
+    def add_function(self, node: Node, parent: str | None) -> None:
+        if node in self._card_at:
+            self._add_gpu(node, parent)
+            return
+        # A port that leads only to its own chip's second level is no place of its own.
+        inner = [c for c in node.children if c.role == "upstream" and is_inner_level(c)]
+        if inner and parent:
+            self.graph.nodes[parent]["folded"] += [node.address, inner[0].address]
+            if acs_state(node.device.acs) not in ("direct", "absent"):
+                self.graph.nodes[parent]["inner_acs"] = acs_state(node.device.acs) or "unread"
+            for port in inner[0].children:
+                self.add_function(port, parent)
+            return
+        link = self.machine.paths.link_above(node) if node.parent and node.parent.is_port else None
+        self._add(node.address, parent, link, **self._describe(node))
+        for child in node.children:
+            self.add_function(child, node.address)
+
+    def _describe(self, node: Node) -> dict[str, Any]:
+        device = node.device
+        attributes: dict[str, Any] = {
+            "kind": self._kind(node),
+            "name": device_name(device),
+            "vendor_id": device.vendor_id,
+            "device_id": device.device_id,
+            "class_id": device.class_id,
+        }
+        if node.role == "upstream":
+            attributes |= {"name": node.chip.name if node.chip else device_name(device)}
+            attributes["folded"] = []
+        elif node.is_port:
+            attributes |= {
+                "acs": acs_state(device.acs),
+                "acs_control": device.acs.control if device.acs else None,
+                "max_gen": device.link.max_gen,
+                "max_width": device.link.max_width,
+            }
+        return attributes
+
+    def _kind(self, node: Node) -> str:
+        if node.role == "upstream":
+            return self.machine.paths.switch_kind(node)
+        if node.role != "endpoint":
+            return _KIND_BY_ROLE[node.role]
+        if node.address in self.machine.nvswitches:
+            return "nvswitch"
+        if node.address in self.machine.nics:
+            return "nic"
+        return "nvme" if is_nvme(node.device) else "device"
+
+    def _add_gpu(self, head: Node, parent: str | None) -> None:
+        gpu = self._card_at[head]
+        record = self.machine.records[self.machine.index_of[gpu.address]]
+        if record.riser:
+            parent = self._add(
+                f"riser:{gpu.address}",
+                parent,
+                gpu.link,
+                kind="riser",
+                name=f"x{record.riser.width} riser",
+                **record.riser.model_dump(),
+            )
+        folded = [node.address for node in walk(head) if node is not gpu.node]
+        attributes = self._describe(gpu.node) | {"kind": "gpu", "name": record.name}
+        self._add(gpu.address, parent, gpu.link, **attributes, index=record.index, folded=folded)
+
+    def add_interconnect(self) -> None:
+        numa = [node for node in self.graph if self.graph.nodes[node]["kind"] == "numa"]
+        for position, one in enumerate(numa):
+            for other in numa[position + 1 :]:
+                self.graph.add_edge(one, other, kind="interconnect")
+
+    def add_nvlinks(self) -> None:
+        for address, gpu in self.machine.gpus.items():
+            model = find_model(gpu.node.device)
+            if address in self.machine.nvlinks:
+                for remote, links in self.machine.nvlinks[address].items():
+                    found = bond(gpu.node.device, links)
+                    self._add_nvlink(address, remote, found.count, found.gbs)
+            elif model and model.links:
+                for remote in self.machine.nvswitches:
+                    self._add_nvlink(address, remote, None, None)
+
+    def _add_nvlink(self, gpu: str, remote: str, count: int | None, gbs: float | None) -> None:
+        if remote == FABRIC:
+            self._add(FABRIC, None, kind="nvswitch", name="NVSwitch fabric")
+        if remote in self.graph and remote != gpu:
+            self.graph.add_edge(gpu, remote, kind="nvlink", links=count, ceiling_gbs=gbs)
+
+
+def _link_attributes(link: PhysicalLink | None) -> dict[str, Any]:
+    if link is None:
+        return {"kind": "internal"}
+    return {
+        "kind": "pcie",
+        "medium": link.medium,
+        "gen": link.gen,
+        "width": link.width,
+        "top_gen": link.top_gen,
+        "top_width": link.top_width,
+        "target_gen": link.target_gen,
+        "ceiling_gbs": link.ceiling_gbs,
+    }

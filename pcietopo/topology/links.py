@@ -1,0 +1,135 @@
+"""Physical links. One joins a root or downstream port to what is plugged into it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from pcietopo.hardware.ids import NVIDIA
+from pcietopo.model.address import bus_of, short_address
+from pcietopo.model.device import LinkEnd
+from pcietopo.model.rates import line_rate
+from pcietopo.topology.tree import Node
+
+Medium = Literal["pcie", "dmi", "thunderbolt"]
+
+
+@dataclass(frozen=True)
+class PhysicalLink:
+    upper: str | None
+    """The port's address, or the host bridge's id; None where the input does not show it."""
+    lower: str
+    medium: Medium = "pcie"
+    gen: int | None = None
+    width: int | None = None
+    top_gen: int | None = None
+    top_width: int | None = None
+    target_gen: int | None = None
+    device_width: int | None = None
+    """The most lanes that the lower end could use."""
+    retimers: int = 0
+    both_ends_read: bool = False
+
+    @cached_property
+    def best_gen(self) -> int | None:
+        """The speed under load. The present one says little, since idle links slow down."""
+        return self.target_gen or self.top_gen
+
+    @cached_property
+    def ceiling_gbs(self) -> float | None:
+        return line_rate(self.best_gen, self.width) if self.best_gen and self.width else None
+
+    @cached_property
+    def label(self) -> str:
+        if self.medium == "thunderbolt":
+            return "Thunderbolt"
+        shape = link_shape(self.best_gen, self.width)
+        return f"DMI {shape if self.ceiling_gbs else ''}".strip() if self.medium == "dmi" else shape
+
+    @cached_property
+    def description(self) -> str:
+        if self.medium == "dmi":
+            return f"the chipset's uplink ({self.label})"
+        ends = f"{self.upper} to {self.lower}" if self.upper else f"the link of {self.lower}"
+        return f"{ends} ({self.label})"
+
+    @property
+    def short_description(self) -> str:
+        return " ".join(short_address(word) for word in self.description.split())
+
+
+def link_shape(gen: int | None, width: int | None) -> str:
+    return f"Gen{gen or '?'} x{width or '?'}"
+
+
+def chipset_id(port: Node) -> str:
+    return f"chipset:{bus_of(port.address)}"
+
+
+def host_bridge_id(bus: str) -> str:
+    return f"host:{bus}"
+
+
+def dmi_link(port: Node) -> PhysicalLink:
+    """The uplink of the Intel chipset that holds this root port. It is not in the PCI tree."""
+    gen, width = (port.chip and port.chip.hidden_link) or (None, None)
+    upper = host_bridge_id(bus_of(port.address))
+    return PhysicalLink(upper, chipset_id(port), "dmi", None, width, gen, width, None, width)
+
+
+def link_above(node: Node, trust_port: bool) -> PhysicalLink:
+    """The link that ends at ``node``. A guest's ports are invented, so are not trusted."""
+    port = node.parent if node.parent and node.parent.is_port else None
+    upper = port.address if port else None
+    if port and (tunnel := _tunnel(port, node)):
+        best, lanes = tunnel
+        return PhysicalLink(upper, node.address, "thunderbolt", None, lanes, best, lanes)
+
+    below = node.device.link
+    above = port.device.link if port and trust_port else LinkEnd()
+    if port and port.is_chip("thunderbolt"):
+        # These ports advertise 2.5 GT/s whatever they carry.
+        above = above.model_copy(update={"max_gen": above.supported_gen, "target_gen": None})
+    gen = below.gen or above.gen
+    top_gen = _lowest(above.max_gen, _own_best_gen(node, above))
+    if top_gen and gen:
+        top_gen = max(top_gen, gen)
+    target = above.target_gen
+    pinned = target and top_gen and (gen or 0) <= target < top_gen
+    return PhysicalLink(
+        upper,
+        node.address,
+        gen=gen,
+        width=below.width or above.width,
+        top_gen=top_gen,
+        top_width=_lowest(above.max_width, below.max_width),
+        target_gen=target if pinned else None,
+        device_width=below.max_width,
+        retimers=max(above.retimers or 0, below.retimers or 0),
+        both_ends_read=bool(above.max_gen and below.max_gen),
+    )
+
+
+def _lowest(*values: int | None) -> int | None:
+    return min((value for value in values if value), default=None)
+
+
+def _own_best_gen(node: Node, port: LinkEnd) -> int | None:
+    """An NVIDIA card advertises the speed agreed with its port, so a pin hides its own best."""
+    end = node.device.link
+    if node.device.vendor_id == NVIDIA and end.max_gen and port.target_gen == end.max_gen:
+        return end.supported_gen or end.max_gen
+    return end.max_gen
+
+
+def _tunnel(port: Node, node: Node) -> tuple[int, int] | None:
+    """What stands for the rate of a Thunderbolt cable between these two, if there is one."""
+    if node.role != "upstream":
+        return None
+    ends = [n.chip.hidden_link for n in (port, node) if n.chip and n.is_chip("thunderbolt")]
+    if not node.is_chip("thunderbolt"):
+        # Below an enclosure's own port is a real slot; below a tunnel root port never.
+        return ends[0] if ends and port.role == "root-port" else None
+    # A controller on the mainboard has a real link, and a real speed to show for it.
+    if len(ends) == 1 and (node.device.link.max_gen or 1) > 1 and not node.device.removable:
+        return None
+    return min(end for end in ends if end)

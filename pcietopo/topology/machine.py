@@ -1,0 +1,153 @@
+"""One machine, worked out: the internal model that rules, the graph and verification share."""
+
+import re
+from functools import cached_property
+
+from pcietopo.errors import UsageError
+from pcietopo.hardware.chips import NVSWITCH
+from pcietopo.hardware.classes import is_nic
+from pcietopo.hardware.gpu_models import find_model
+from pcietopo.hardware.platforms import find_platform
+from pcietopo.model.address import bus_of, parse_address, short_address
+from pcietopo.model.assumptions import Assumptions
+from pcietopo.model.results import Gpu, GpuState, Link, Riser
+from pcietopo.model.snapshot import NvLink, Snapshot
+from pcietopo.topology import gpus
+from pcietopo.topology.facts import apply_assumptions, join_driver_facts
+from pcietopo.topology.host import Sockets, is_guest
+from pcietopo.topology.links import PhysicalLink
+from pcietopo.topology.nvlink import links_by_remote
+from pcietopo.topology.paths import Endpoint, PathFinder
+from pcietopo.topology.tree import Node, build_tree
+
+
+class Machine:
+    def __init__(self, snapshot: Snapshot, assumptions: Assumptions) -> None:
+        self.snapshot = snapshot
+        self.assumptions = assumptions
+        self.driver = {gpu.address: gpu for gpu in snapshot.driver_gpus}
+        self.nodes = build_tree(join_driver_facts(snapshot))
+        for node in self.nodes.values():
+            apply_assumptions(node, assumptions)
+
+        self.roots = [n for n in self.nodes.values() if n.parent is None and n.root_bus]
+        self.platform = find_platform(snapshot.host.cpu, (node.device for node in self.roots))
+        self.virtual = (
+            False
+            if assumptions.choice("tree") == "real"
+            else is_guest(snapshot.host, snapshot.devices, self.platform)
+        )
+        self.sockets = Sockets(snapshot.host, self.roots, self.platform)
+        intel_host = self.platform is not None and self.platform.vendor == "intel"
+        self.paths = PathFinder(intel_host, guest=bool(self.virtual))
+
+        self.gpus = {
+            node.address: self.paths.endpoint(node, is_gpu=True)
+            for node in gpus.find_gpus(self.nodes.values(), assumptions.gpu_ids)
+        }
+        self.index_of = {address: index for index, address in enumerate(self.gpus)}
+        self.nvswitches = [a for a, node in self.nodes.items() if NVSWITCH.match(node.device)]
+        self._declared_risers = {
+            self.find(name).address: Riser(width=width, source="declared")
+            for name, width in assumptions.risers
+        }
+
+    @cached_property
+    def nics(self) -> dict[str, Endpoint]:
+        return {
+            address: self.paths.endpoint(node, is_gpu=False)
+            for address, node in self.nodes.items()
+            if is_nic(node.device) and address not in self.gpus
+            if not gpus.is_virtual_function(node)
+        }
+
+    @cached_property
+    def nvlinks(self) -> dict[str, dict[str, list[NvLink]]]:
+        """For each GPU whose NVLinks were read, the active ones by far end."""
+        return {
+            address: links_by_remote(gpu, self.gpus, self.nvswitches)
+            for address, gpu in self.driver.items()
+            if gpu.nvlinks is not None and address in self.gpus
+        }
+
+    @cached_property
+    def first_on_bus(self) -> dict[str, Node]:
+        return {bus_of(node.address): node for node in reversed(self.roots)}
+
+    @cached_property
+    def records(self) -> list[Gpu]:
+        slots = gpus.SlotNames(self.nodes.values())
+        return [self._record(gpu, slots) for gpu in self.gpus.values()]
+
+    def find(self, name: int | str, nics: bool = False) -> Endpoint:
+        """A GPU by index, address or UUID; with ``nics``, a NIC by address too."""
+        text = str(name).strip()
+        address = parse_address(text)
+        if index := re.fullmatch(r"(?:gpu ?)?([0-9]{1,6})", text, re.IGNORECASE):
+            address = next((a for a, i in self.index_of.items() if i == int(index[1])), None)
+        for gpu in self.driver.values():
+            if gpu.uuid and text.lower() in (gpu.uuid.lower(), gpu.uuid.lower()[4:]):
+                address = gpu.address
+        if found := self.gpus.get(address or "") or (nics and self.nics.get(address or "")):
+            return found
+        known = ", ".join(f"{i} ({short_address(a)})" for a, i in self.index_of.items())
+        raise UsageError(
+            f"there is no GPU {text!r}: "
+            + (f"give an index, address or UUID of {known}" if known else "none was found here")
+        )
+
+    def state(self, endpoint: Endpoint) -> GpuState | None:
+        return gpus.gpu_state(endpoint.node.device, self.driver.get(endpoint.address))
+
+    def title(self, endpoint: Endpoint) -> str:
+        """``GPU 2`` or ``NIC 41:00.0``."""
+        index = self.index_of.get(endpoint.address)
+        return f"NIC {endpoint.node.short}" if index is None else f"GPU {index}"
+
+    def host_links(self, endpoint: Endpoint) -> list[PhysicalLink] | None:
+        """Every link up to the CPU; None where the way is not known."""
+        model = find_model(endpoint.node.device)
+        if self.virtual or endpoint.node.root_bus is None or (model and model.own_cpu_link):
+            return None
+        return endpoint.links
+
+    def _record(self, gpu: Endpoint, slots: gpus.SlotNames) -> Gpu:
+        device, link, driver = gpu.node.device, gpu.link, self.driver.get(gpu.address)
+        real = not self.virtual
+        narrowest = narrowest_link(self.host_links(gpu))
+        inferred_riser = gpus.infer_riser(gpu) if real else None
+        return Gpu(
+            index=self.index_of[gpu.address],
+            address=gpu.address,
+            name=gpus.device_name(device, driver),
+            vendor_id=device.vendor_id,
+            device_id=device.device_id,
+            uuid=driver.uuid if driver else None,
+            driver=device.driver,
+            driver_index=driver.index if driver else None,
+            numa_node=self.sockets.numa_node(gpu.node),
+            position=gpu.position,
+            slot=slots.of(gpu) if real else None,
+            state=self.state(gpu),
+            link=Link(
+                gen=link.gen,
+                width=link.width,
+                top_gen=link.top_gen,
+                top_width=link.top_width,
+                target_gen=link.target_gen,
+            ),
+            via=gpu.via if real and gpu.node.root_bus else None,
+            riser=self._declared_risers.get(gpu.address, inferred_riser),
+            host_ceiling_gbs=narrowest.ceiling_gbs if narrowest else None,
+        )
+
+
+def narrowest_link(links: list[PhysicalLink] | None) -> PhysicalLink | None:
+    """None if any link is unread, since that one could be the narrowest.
+
+    An unknown DMI is passed over: no chipset gives one port more than its uplink carries.
+    """
+    counted = [link for link in links or () if link.ceiling_gbs or link.medium != "dmi"]
+    if not counted or any(link.ceiling_gbs is None for link in counted):
+        return None
+    return min(counted, key=lambda link: link.ceiling_gbs or 0)

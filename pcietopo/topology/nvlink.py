@@ -1,0 +1,47 @@
+"""NVLink connections, from what the driver says of each link."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from pcietopo.hardware.gpu_models import find_nvidia_chip
+from pcietopo.model.device import Device
+from pcietopo.model.rates import nvlink_rate
+from pcietopo.model.snapshot import DriverGpu, NvLink
+
+FABRIC = "nvswitch:fabric"
+"""Stands for NVSwitches that are not on the PCI bus, and for all of them together."""
+
+
+@dataclass(frozen=True)
+class Bond:
+    """Active NVLinks with the same two ends."""
+
+    count: int
+    gbs: float | None
+
+
+def bond(device: Device, links: Collection[NvLink]) -> Bond:
+    # NVML's version code does not give the rate: an A100 and an RTX 3090 both return 5.
+    chip = find_nvidia_chip(device)
+    fallback = chip.nvlink_gbs if chip else None
+    rates = [nvlink_rate(link.speed_mbs) if link.speed_mbs else fallback for link in links]
+    known = [rate for rate in rates if rate]
+    return Bond(len(links), round(sum(known), 3) if len(known) == len(links) else None)
+
+
+def links_by_remote(
+    gpu: DriverGpu, gpus: Collection[str], nvswitches: Collection[str]
+) -> dict[str, list[NvLink]]:
+    """Active links by far end: a GPU's address, an NVSwitch's, or ``FABRIC``."""
+    found = defaultdict(list)
+    for link in gpu.nvlinks or ():
+        if not link.active or link.remote_kind == "cpu":
+            continue
+        remote = link.remote or ""
+        if remote in nvswitches or (remote in gpus and link.remote_kind != "switch"):
+            found[remote].append(link)
+        elif link.remote_kind != "gpu":
+            # Like NCCL, take a far end that cannot be seen for an NVSwitch.
+            found[FABRIC].append(link)
+    return dict(found)
