@@ -1,0 +1,77 @@
+"""Find a machine's PCIe topology, and predict how each GPU reaches the others.
+
+>>> import pcietopo
+>>> pcietopo.predict(pcietopo.example("switch-box"), 0, 1).pcie_route
+'redirected'
+
+``__all__`` is the public API. Everything in the subpackages is private.
+"""
+
+from typing import TYPE_CHECKING
+
+from pcietopo.errors import InputError, OutputError, PcietopoError, UsageError
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ExplainReport",
+    "Gpu",
+    "InputError",
+    "MatrixReport",
+    "OutputError",
+    "Pair",
+    "PcietopoError",
+    "ShowReport",
+    "Snapshot",
+    "Topology",
+    "UsageError",
+    "VerifyReport",
+    "example",
+    "explain",
+    "load",
+    "matrix",
+    "predict",
+    "predict_all",
+    "scan",
+    "show",
+    "snapshot",
+    "to_dot",
+    "verify",
+]
+
+if TYPE_CHECKING:
+    from pcietopo.api import (
+        Topology,
+        example,
+        explain,
+        load,
+        matrix,
+        predict,
+        predict_all,
+        scan,
+        show,
+        snapshot,
+        to_dot,
+        verify,
+    )
+    from pcietopo.model.results import (
+        ExplainReport,
+        Gpu,
+        MatrixReport,
+        Pair,
+        ShowReport,
+        VerifyReport,
+    )
+    from pcietopo.model.snapshot import Snapshot
+else:
+
+    def __getattr__(name: str) -> object:
+        # Loaded on first use, so that `--help` need not wait for pydantic and networkx.
+        if name not in __all__:
+            raise AttributeError(f"module 'pcietopo' has no attribute {name!r}")
+        from pcietopo import api
+
+        return getattr(api, name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from pcietopo.cli import main
+
+main(prog_name="pcietopo")

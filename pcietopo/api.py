@@ -1,0 +1,159 @@
+"""The public functions. Each command of the program is one call of these."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from pcietopo.errors import UsageError
+from pcietopo.measure.verify import judge, measurement_gaps, read_measurements
+from pcietopo.model.assumptions import AssumeArgument, Assumptions
+from pcietopo.model.record import Missing
+from pcietopo.model.results import (
+    ExplainReport,
+    Gpu,
+    MatrixReport,
+    Pair,
+    ShowReport,
+    VerifyReport,
+)
+from pcietopo.model.snapshot import Snapshot
+from pcietopo.rules.case import Case
+from pcietopo.rules.hops import trace
+from pcietopo.rules.predict import every_case, predict_pair
+from pcietopo.rules.routing import Routing
+from pcietopo.sources import redact as redaction
+from pcietopo.sources.inputs import read_example, read_inputs
+from pcietopo.sources.live import scan_live
+from pcietopo.sources.text import PathLike
+from pcietopo.topology.gaps import DRIVER_GAP, find_gaps
+from pcietopo.topology.machine import Machine
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+
+class Topology:
+    """A machine's facts and what follows from them. ``scan``, ``load`` and ``example`` make one.
+
+    To try a what-if without reading again: ``Topology(topo.snapshot, assume={"acs": "off"})``.
+    """
+
+    def __init__(self, snapshot: Snapshot, *, assume: AssumeArgument | None = None) -> None:
+        self._machine = Machine(snapshot, Assumptions.parse(assume))
+
+    def __repr__(self) -> str:
+        return f"<Topology: {len(self._machine.gpus)} GPUs, {len(self._machine.nodes)} functions>"
+
+    @property
+    def snapshot(self) -> Snapshot:
+        """The facts as read, untouched by assumptions."""
+        return self._machine.snapshot
+
+    @property
+    def gpus(self) -> list[Gpu]:
+        """In PCI address order."""
+        return list(self._machine.records)
+
+    @property
+    def virtual(self) -> bool | None:
+        """Whether this is a guest; None where the input cannot tell."""
+        return self._machine.virtual
+
+    @property
+    def missing(self) -> list[Missing]:
+        """What could not be seen, and how to supply it."""
+        return find_gaps(self._machine)
+
+    @cached_property
+    def graph(self) -> "nx.Graph[str]":
+        """An undirected graph of the whole machine."""
+        from pcietopo.topology.graph import build_graph
+
+        return build_graph(self._machine)
+
+
+def scan(*, assume: AssumeArgument | None = None, nvml: bool = True) -> Topology:
+    """Read this machine. ACS needs root; ``nvml=False`` leaves NVIDIA's driver alone."""
+    Assumptions.parse(assume)  # Fail before the slow part.
+    return Topology(scan_live(nvml), assume=assume)
+
+
+def load(*paths: PathLike, assume: AssumeArgument | None = None) -> Topology:
+    """Read and merge snapshots, lspci output or copied sysfs trees. ``-`` is standard input."""
+    return Topology(read_inputs(paths), assume=assume)
+
+
+def example(name: str, *, assume: AssumeArgument | None = None) -> Topology:
+    """A bundled, modelled machine: switch-box, mining-rig, desktop or nvlink-server."""
+    return Topology(read_example(name), assume=assume)
+
+
+def predict(topo: Topology, src: int | str, dst: int | str) -> Pair:
+    """How ``src``'s writes reach ``dst``. Each is an index, address or UUID; one may be a NIC."""
+    return predict_pair(_routing(topo, src, dst))
+
+
+def predict_all(topo: Topology, *, nics: bool = False) -> list[Pair]:
+    """Every ordered pair of GPUs; with ``nics``, each GPU to and from each NIC as well."""
+    return [predict_pair(Routing(case)) for case in every_case(topo._machine, nics)]
+
+
+def show(topo: Topology) -> ShowReport:
+    """The GPUs, and the graph as node-link data."""
+    import networkx as nx
+
+    graph = nx.node_link_data(topo.graph, edges="edges")
+    return ShowReport(virtual=topo.virtual, gpus=topo.gpus, graph=graph, **_envelope(topo))
+
+
+def matrix(topo: Topology, *, nics: bool = False) -> MatrixReport:
+    """``predict_all``, with the assumptions and gaps behind it."""
+    return MatrixReport(pairs=predict_all(topo, nics=nics), **_envelope(topo))
+
+
+def explain(topo: Topology, src: int | str, dst: int | str) -> ExplainReport:
+    """``predict``, and the route hop by hop."""
+    routing = _routing(topo, src, dst)
+    return ExplainReport(pair=predict_pair(routing), hops=trace(routing), **_envelope(topo))
+
+
+def snapshot(topo: Topology, *, redact: bool = False) -> Snapshot:
+    """The facts, for ``to_json()``. ``redact`` replaces host name, UUIDs and serial numbers."""
+    return redaction.redact(topo.snapshot) if redact else topo.snapshot
+
+
+def verify(topo: Topology, *paths: PathLike) -> VerifyReport:
+    """Hold the predictions against saved output of p2pBandwidthLatencyTest."""
+    if not paths:
+        raise UsageError("nothing to verify: name a file of p2pBandwidthLatencyTest output")
+    measurements = read_measurements(paths)
+    pairs = judge(topo._machine, measurements)
+    envelope = _envelope(topo)
+    if all(pair.peer_access is not None for run in measurements for pair in run.pairs):
+        envelope["missing"] = [gap for gap in envelope["missing"] if gap.what != DRIVER_GAP]
+    envelope["missing"] += measurement_gaps(measurements)
+    return VerifyReport(pairs=pairs, gpus=[], **envelope)
+
+
+def to_dot(topo: Topology, *, all_devices: bool = False) -> str:
+    """The diagram as Graphviz text. It needs no ``dot`` program."""
+    from pcietopo.output.dot import diagram
+
+    return diagram(topo._machine, topo.graph, all_devices)
+
+
+def _routing(topo: Topology, src: int | str, dst: int | str) -> Routing:
+    machine = topo._machine
+    ends = machine.find(src, nics=True), machine.find(dst, nics=True)
+    if ends[0] is ends[1]:
+        raise UsageError(f"{src} and {dst} are both {machine.title(ends[0])}: name two devices")
+    if not any(end.address in machine.gpus for end in ends):
+        raise UsageError(f"{src} and {dst} are both NICs: one end must be a GPU")
+    return Routing(Case(machine, *ends))
+
+
+def _envelope(topo: Topology) -> dict[str, Any]:
+    return {
+        "modelled": topo.snapshot.modelled,
+        "assumptions": topo._machine.assumptions.given,
+        "missing": topo.missing,
+    }

@@ -1,0 +1,111 @@
+"""The options that commands share, and the group that turns errors into messages."""
+
+import functools
+import io
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+import pcietopo
+from pcietopo.output.escape import printable
+
+Command = Callable[..., None]
+
+EXIT_BAD_INPUT = 2
+EXIT_INTERRUPTED = 130
+
+
+class Program(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            # A name that this terminal cannot show must not end the run.
+            sys.stdout.reconfigure(errors="replace")
+        try:
+            return super().invoke(ctx)
+        except pcietopo.PcietopoError as error:
+            click.echo(f"pcietopo: {printable(str(error))}", err=True)
+            ctx.exit(EXIT_BAD_INPUT)
+        except KeyboardInterrupt:
+            # click would exit 1, which scripts take for a failed check.
+            ctx.exit(EXIT_INTERRUPTED)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where the facts come from, and what to assume of them."""
+
+    paths: tuple[str, ...]
+    example: str | None
+    nvml: bool
+    assume: dict[str, list[str]]
+
+    def read(self) -> "pcietopo.Topology":
+        if self.paths and self.example:
+            raise pcietopo.UsageError("--from and --example name two machines: give one of them")
+        if self.example is not None:
+            return pcietopo.example(self.example, assume=self.assume)
+        if self.paths:
+            return pcietopo.load(*self.paths, assume=self.assume)
+        return pcietopo.scan(assume=self.assume, nvml=self.nvml)
+
+    def protect(self, output: Path) -> None:
+        if output.exists() and any(Path(p).exists() and output.samefile(p) for p in self.paths):
+            raise pcietopo.UsageError(f"{output} is also an input: write to another file")
+
+
+def _parse_assume(items: tuple[str, ...]) -> dict[str, list[str]]:
+    assume: dict[str, list[str]] = {}
+    for item in items:
+        key, equals, value = item.partition("=")
+        if not equals:
+            raise pcietopo.UsageError(f"cannot assume {item!r}: write KEY=VALUE, such as acs=off")
+        assume.setdefault(key.strip(), []).append(value)
+    return assume
+
+
+def source_options(command: Command) -> Command:
+    """Add the options that choose a machine, and pass them on as ``source``."""
+
+    @click.option(
+        "--from",
+        "paths",
+        multiple=True,
+        metavar="PATH",
+        type=click.Path(allow_dash=True, readable=False),
+        help="Read a snapshot, lspci output or a copied sysfs folder instead of this machine. "
+        "Repeat to merge; - is standard input.",
+    )
+    @click.option(
+        "--example",
+        metavar="NAME",
+        help="Read a modelled machine: switch-box, mining-rig, desktop or nvlink-server.",
+    )
+    @click.option("--no-nvml", is_flag=True, help="Do not ask NVIDIA's driver.")
+    @functools.wraps(command)
+    def with_source(
+        paths: tuple[str, ...],
+        example: str | None,
+        no_nvml: bool,
+        assume: tuple[str, ...] = (),
+        **arguments: Any,
+    ) -> None:
+        command(source=Source(paths, example, not no_nvml, _parse_assume(assume)), **arguments)
+
+    return with_source
+
+
+assume_option = click.option(
+    "--assume",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="A what-if, or what a dump cannot tell: acs=on|off, p2p=on|off, iommu=off|pt|on, "
+    "tree=real, gpu=VVVV:DDDD, riser=GPU:x1. Repeatable.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")

@@ -1,0 +1,1 @@
+"""Readers of benchmark output, and holding predictions against it."""

@@ -1,0 +1,1 @@
+"""Terminal text, DOT and files. Text from users and devices stays text in all of them."""

@@ -1,0 +1,217 @@
+"""The diagram, as Graphviz text. It flows left to right, so that many GPUs make a column."""
+
+import html
+import math
+import textwrap
+from collections import Counter
+from itertools import groupby
+
+import graphviz
+import networkx as nx
+
+from pcietopo.output import words
+from pcietopo.output.escape import printable
+from pcietopo.output.outline import Item, outline
+from pcietopo.topology.machine import Machine
+
+_FONT = "Helvetica,Arial,sans-serif"
+_INK, _GREY, _NARROW, _ALERT, _NVLINK = "#27313b", "#66717d", "#b45f06", "#b3261e", "#2e7d32"
+_FILLS = {
+    "numa": "#e3e7ec",
+    "gpu": "#dff1dc",
+    "switch": "#dce9fa",
+    "splitter": "#fdecc8",
+    "chipset": "#ece3f7",
+    "thunderbolt": "#fdecc8",
+}
+_ALERT_FILL = "#fbdedb"
+_FABRIC = "nvswitches"
+_BOX_KINDS = ("numa", "switch", "splitter", "chipset", "thunderbolt", "vmd", "pci-bridge")
+_NARROW_STYLE = {"style": "dashed", "color": _NARROW, "fontcolor": _NARROW}
+_NVLINK_STYLE = {"color": f"{_NVLINK}:white:{_NVLINK}", "fontcolor": _NVLINK, "penwidth": "1.6"}
+
+
+def diagram(machine: Machine, graph: "nx.Graph[str]", all_devices: bool) -> str:
+    drawing = _Drawing(machine)
+    tops = outline(machine, graph, all_devices)
+    for number, (title, group) in enumerate(groupby(sorted(tops, key=_place), _place)):
+        with drawing.dot.subgraph(name=f"cluster_{number}") as cluster:
+            cluster.attr(label=title, labeljust="l", labelloc="t", style="rounded", color="#aab2bb")
+            for top in group:
+                drawing.add(cluster, top)
+    drawing.add_nvlinks(graph)
+    drawing.add_caption(has_gpus=bool(machine.gpus))
+    return str(drawing.dot.source)
+
+
+def _place(top: Item) -> str:
+    """The title of the cluster that holds it."""
+    if top.kind != "numa":
+        return "Place unknown"
+    socket = top.attributes["socket"]
+    return f"Socket {socket}" if socket is not None else f"{top.name} (socket unknown)"
+
+
+def _text(text: str, width: int = 30) -> str:
+    """Foreign text for an HTML label, in which Graphviz still expands backslash escapes."""
+    lines = textwrap.wrap(printable(text), width) or [" "]
+    return "<BR/>".join(html.escape(line).replace("\\", "\\\\") for line in lines)
+
+
+def _font(markup: str, colour: str, size: int = 10) -> str:
+    return f'<FONT COLOR="{colour}" POINT-SIZE="{size}">{markup}</FONT>'
+
+
+def _table(rows: list[str], attributes: str = 'BORDER="0" CELLBORDER="1"') -> str:
+    cells = "".join(f"<TR>{row}</TR>" for row in rows)
+    return f'<<TABLE {attributes} CELLSPACING="0" CELLPADDING="4" COLOR="{_GREY}">{cells}</TABLE>>'
+
+
+def _name(node: str) -> str:
+    """A colon in a DOT edge would start a port name."""
+    return node.replace(":", "_")
+
+
+def _thickness(gbs: float | None) -> str:
+    return f"{0.8 + 0.75 * math.sqrt(gbs or 0):.1f}"
+
+
+class _Drawing:
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self.dot = graphviz.Graph(
+            "pcietopo",
+            graph_attr={"rankdir": "LR", "nodesep": "0.18", "ranksep": "0.45", "pad": "0.2"}
+            | {"fontname": _FONT, "fontsize": "12", "fontcolor": _INK},
+            node_attr={"shape": "plain", "fontname": _FONT, "fontsize": "11", "fontcolor": _INK},
+            edge_attr={"fontname": _FONT, "fontsize": "10", "color": _GREY, "fontcolor": _INK},
+        )
+
+    def add(self, cluster: graphviz.Graph, item: Item) -> None:
+        """One box, with a row for each port, and all that hangs from those."""
+        rows = [f'<TD BGCOLOR="{self._fill(item)}" PORT="in">{self._heading(item)}</TD>']
+        edges = []
+        for number, (port, children) in enumerate(_ports(item)):
+            if port:
+                rows.append(self._port_row(port, f"p{number}", bool(children)))
+            for child in children:
+                self.add(cluster, child)
+                edges.append((f"p{number}" if port else "in", child))
+        cluster.node(_name(item.node), _table(rows), tooltip=item.node)
+        for row, child in edges:
+            tail, head = f"{_name(item.node)}:{row}:e", f"{_name(child.node)}:in:w"
+            cluster.edge(tail, head, **self._link_style(child))
+
+    def _fill(self, item: Item) -> str:
+        return (
+            _ALERT_FILL if item.gpu and item.gpu.state == "lost" else _FILLS.get(item.kind, "white")
+        )
+
+    def _heading(self, item: Item) -> str:
+        if item.gpu:
+            title, details = f"GPU {item.gpu.index}: {words.short_name(item.name)}", [item.short]
+            details[0] += f", slot {item.gpu.slot}" if item.gpu.slot else ""
+        elif item.kind == "numa":
+            title, details = item.name, [words.cpu_name(self.machine) or ""]
+        elif item.kind in _BOX_KINDS:
+            title, details = f"{item.name} {item.kind.replace('-', ' ')}", [item.short]
+        else:
+            title, details = item.name, [item.short]
+        lines = [f"<B>{_text(title)}</B>", *(_font(_text(d), _GREY) for d in details if d)]
+        alert = words.state_words(item.gpu) if item.gpu else None
+        if inner := item.attributes.get("inner_acs"):
+            alert = f"{words.ACS_WORDS.get(inner, 'ACS unread')} inside"
+        if alert:
+            lines.append(_font(f"<B>{alert}</B>", _ALERT))
+        return "<BR/>".join(lines)
+
+    def _port_row(self, port: Item, name: str, in_use: bool) -> str:
+        text = f"root port {port.short}" if port.kind == "root-port" else port.short
+        state, fill = port.attributes["acs"], "white"
+        if not in_use:
+            width = port.attributes["max_width"]
+            text += f"  empty x{width}" if width else "  empty"
+        elif port.kind == "switch-port" and not self.machine.virtual:
+            diverts = state in words.DIVERTING_ACS
+            acs = words.ACS_WORDS[state]
+            text += "  " + (
+                _font(f"<B>&#9650; {acs}</B>", _ALERT) if diverts else _font(acs, _GREY)
+            )
+            fill = _ALERT_FILL if diverts else fill
+        return f'<TD PORT="{name}" ALIGN="LEFT" BGCOLOR="{fill}">{_font(text, _INK)}</TD>'
+
+    def _link_style(self, item: Item) -> dict[str, str]:
+        if item.link is None:
+            return {"style": "dotted"}
+        gbs = item.link["ceiling_gbs"]
+        lines = [f"{item.link_words}, {words.rate(gbs)} GB/s" if gbs else item.link_words or ""]
+        lines += item.link_notes
+        if item.gpu and item.gpu.riser:
+            lines.append(words.riser_words(item.gpu.riser))
+        narrow = item.is_narrow and item.leads_to_gpu() and not self.machine.virtual
+        style = {"label": "\\n".join(lines), "penwidth": _thickness(gbs)}
+        return style | _NARROW_STYLE if narrow else style
+
+    def add_nvlinks(self, graph: "nx.Graph[str]") -> None:
+        """All NVSwitches are drawn as one box: a line to each would bury the diagram."""
+        to_fabric: Counter[str] = Counter()
+        for one, other, edge in graph.edges(data=True):
+            if edge["kind"] != "nvlink":
+                continue
+            gpus = [end for end in (one, other) if end in self.machine.gpus]
+            if len(gpus) == 1:
+                to_fabric[gpus[0]] += edge["links"] or 0
+            else:
+                ends = (f"{_name(gpu)}:in:e" for gpu in gpus)
+                self.dot.edge(
+                    *ends, xlabel=f"NV{edge['links']}", constraint="false", **_NVLINK_STYLE
+                )
+        if to_fabric:
+            seen = len(self.machine.nvswitches)
+            self.dot.node(
+                _FABRIC,
+                f"NVSwitch\\nfabric\\n{words.count(seen, 'chip') if seen else ''}",
+                shape="box",
+                style="filled,rounded",
+                fillcolor=_FILLS["gpu"],
+                color=_NVLINK,
+                height=f"{0.45 * len(to_fabric):.2f}",
+            )
+        for gpu, links in to_fabric.items():
+            label = f"NV{links}" if links else "likely"
+            self.dot.edge(f"{_name(gpu)}:in:e", _FABRIC, label=label, **_NVLINK_STYLE)
+
+    def add_caption(self, has_gpus: bool) -> None:
+        legend = [
+            (_font("<B>&#9473;&#9473;&#9473;</B>", _GREY), "PCIe at top speed; thicker is faster"),
+            (_font("<B>- - - -</B>", _NARROW), "narrow: x4 or less, or lanes unused"),
+            (_font("<B>&#9552;&#9552;&#9552;</B>", _NVLINK), "NVLink, with the number of links"),
+            (_font("<B>&#9650;</B>", _ALERT), "this port sends peer traffic up to the CPU"),
+        ]
+        keys = [f'<TD>{key}</TD><TD ALIGN="LEFT">{_font(text, _INK)}</TD>' for key, text in legend]
+        rows = [
+            '<TD COLSPAN="4" ALIGN="LEFT"><B>Legend</B></TD>',
+            *map("".join, (keys[:2], keys[2:])),
+        ]
+        notes = words.provisos(self.machine)
+        if self.machine.virtual:
+            notes.append("A guest: the hypervisor invented this tree.")
+        if not has_gpus:
+            notes.append("No GPU was seen.")
+        if notes:
+            text = _font(f"<I>{_text(' '.join(notes), 90)}</I>", _INK)
+            rows.append(f'<TD COLSPAN="4" ALIGN="LEFT">{text}</TD>')
+        self.dot.attr(label=_table(rows, 'BORDER="0"'), labelloc="b")
+
+
+def _ports(item: Item) -> list[tuple[Item | None, list[Item]]]:
+    """Each port of a box with what is plugged into it; no port for what sits on its own bus."""
+    ports: list[tuple[Item | None, list[Item]]] = []
+    for child in item.children:
+        if child.kind in ("root-port", "switch-port"):
+            ports.append((child, child.children))
+        elif ports and ports[-1][0] is child.port:
+            ports[-1][1].append(child)
+        else:
+            ports.append((child.port, [child]))
+    return ports

@@ -1,0 +1,127 @@
+"""The graph as people see it: chips and cards, each with the port and link that lead to it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import networkx as nx
+
+from pcietopo.model.address import address_order, short_address
+from pcietopo.model.results import Gpu
+from pcietopo.topology.links import link_shape
+from pcietopo.topology.machine import Machine
+
+_PORT_KINDS = ("root-port", "switch-port")
+# Bridges, interrupt controllers, counters and the like: a server has hundreds.
+_SYSTEM_CLASSES = ("06", "08", "11", "13")
+
+
+@dataclass
+class Item:
+    node: str
+    attributes: dict[str, Any]
+    gpu: Gpu | None = None
+    port: "Item | None" = None
+    link: dict[str, Any] | None = None
+    children: list["Item"] = field(default_factory=list)
+    hidden_functions: int = 0
+
+    @property
+    def kind(self) -> str:
+        return str(self.attributes["kind"])
+
+    @property
+    def name(self) -> str:
+        return str(self.attributes["name"])
+
+    @property
+    def short(self) -> str:
+        """The address, or nothing for a node that has none."""
+        return (
+            short_address(self.node)
+            if self.node[0] in "0123456789abcdef" and "." in self.node
+            else ""
+        )
+
+    @property
+    def link_words(self) -> str | None:
+        """The link at its best speed and its trained width."""
+        if self.link is None:
+            return None
+        if self.link["medium"] == "thunderbolt":
+            return "tunnel"
+        gen, width = self.link["target_gen"] or self.link["top_gen"], self.link["width"]
+        shape = link_shape(gen, width) if gen or width else ""
+        return f"DMI {shape}".strip() if self.link["medium"] == "dmi" else shape or "link ?"
+
+    @property
+    def is_narrow(self) -> bool:
+        """Four lanes or fewer, or fewer than both ends have. x8 by design is not narrow."""
+        width = self.link and self.link["width"]
+        return bool(self.link and width and (width <= 4 or width < (self.link["top_width"] or 0)))
+
+    @property
+    def link_notes(self) -> list[str]:
+        if self.link is None or self.link["medium"] != "pcie":
+            return []
+        link, notes = self.link, []
+        if link["width"] and link["width"] < (link["top_width"] or 0):
+            notes.append(f"x{link['width']} of x{link['top_width']}")
+        if link["target_gen"]:
+            notes.append(f"pinned below Gen{link['top_gen']}")
+        return notes
+
+    @property
+    def slowed_to(self) -> int | None:
+        """The generation that the link runs at now, where that is not its best."""
+        gen = self.link["gen"] if self.link else None
+        best = (self.link["target_gen"] or self.link["top_gen"]) if self.link else None
+        return gen if gen != best else None
+
+    def leads_to_gpu(self) -> bool:
+        return self.gpu is not None or any(child.leads_to_gpu() for child in self.children)
+
+
+def outline(machine: Machine, graph: "nx.Graph[str]", all_devices: bool) -> list[Item]:
+    """The NUMA nodes, then whatever the input could not place below one."""
+    gpus = {gpu.address: gpu for gpu in machine.records}
+    below: dict[str | None, list[str]] = {}
+    for node in graph:
+        below.setdefault(graph.nodes[node]["parent"], []).append(node)
+
+    def items(node: str, port: Item | None, link: dict[str, Any] | None) -> list[Item]:
+        item = Item(node, graph.nodes[node], gpus.get(node), port, link)
+        # Host bridges and risers get no place of their own, and a port is drawn with its chip.
+        above = graph.nodes[item.attributes["parent"]] if item.attributes["parent"] else None
+        chip_port = (
+            item.kind in _PORT_KINDS and above and above["kind"] not in ("host-bridge", "vmd")
+        )
+        passes_through = item.kind in ("host-bridge", "riser") or chip_port
+        for child in below.get(node, ()):
+            edge = graph.edges[node, child]
+            next_port = item if chip_port else port if item.kind == "riser" else None
+            item.children += items(child, next_port, edge if edge["kind"] == "pcie" else None)
+        if passes_through and item.children:
+            return item.children
+        return [item]
+
+    tops = [item for node in below.get(None, ()) for item in items(node, None, None)]
+    tops.sort(key=lambda item: (item.kind != "numa", address_order(item.node)))
+    return _fold_system_functions(tops) if all_devices else _prune(tops)
+
+
+def _prune(items: list[Item]) -> list[Item]:
+    kept = [item for item in items if item.leads_to_gpu()]
+    for item in kept:
+        item.children = _prune(item.children)
+    return kept
+
+
+def _fold_system_functions(tops: list[Item]) -> list[Item]:
+    for top in tops:
+        kept = [child for child in top.children if not _is_system_function(child)]
+        top.hidden_functions, top.children = len(top.children) - len(kept), kept
+    return tops
+
+
+def _is_system_function(item: Item) -> bool:
+    return item.kind == "device" and (item.attributes["class_id"] or "")[:2] in _SYSTEM_CLASSES

@@ -1,0 +1,151 @@
+"""``show``: the tree, for the terminal."""
+
+from collections.abc import Sequence
+
+import networkx as nx
+from rich.console import Console
+from rich.text import Text
+
+from pcietopo.model.results import Pair
+from pcietopo.output import words
+from pcietopo.output.outline import Item, outline
+from pcietopo.output.summary import summarise
+from pcietopo.output.terminal import plain, say
+from pcietopo.topology.links import link_shape
+from pcietopo.topology.machine import Machine
+
+_KIND_WORDS = {"nic": "NIC", "nvme": "NVMe", "nvswitch": "NVSwitch", "pci-bridge": "PCI bridge"}
+_CHIP_KINDS = ("switch", "splitter", "chipset", "thunderbolt")
+_GUIDES = ("├─ ", "└─ ", "│  ")
+_ASCII_GUIDES = ("+- ", "`- ", "|  ")
+
+
+def print_tree(
+    console: Console,
+    machine: Machine,
+    graph: "nx.Graph[str]",
+    pairs: Sequence[Pair],
+    all_devices: bool,
+) -> None:
+    printer = _TreePrinter(console, machine, graph, all_devices)
+    tops = outline(machine, graph, all_devices)
+    for top in tops:
+        printer.print(top, "", "")
+    if printer.idle_gens:
+        gens = " or ".join(f"Gen{gen}" for gen in sorted(printer.idle_gens))
+        say(console, f"At {gens} right now, which is normal for an idle GPU.", "* ", "dim")
+    if tops:
+        console.print()
+    say(console, " ".join(summarise(machine, pairs)))
+
+
+class _TreePrinter:
+    def __init__(
+        self, console: Console, machine: Machine, graph: "nx.Graph[str]", all_devices: bool
+    ) -> None:
+        self.console = console
+        self.machine = machine
+        self.graph = graph
+        self.all_devices = all_devices
+        self.branch, self.last, self.stem = _ASCII_GUIDES if console.options.ascii_only else _GUIDES
+        self.idle_gens: set[int] = set()
+
+    def print(self, item: Item, first: str, rest: str) -> None:
+        has_children = bool(item.children or item.hidden_functions)
+        self._print_line(first, rest + (self.stem if has_children else "   "), item)
+        for child in item.children:
+            is_last = child is item.children[-1] and not item.hidden_functions
+            guide, onward = (self.last, "   ") if is_last else (self.branch, self.stem)
+            self.print(child, rest + guide, rest + onward)
+        if item.hidden_functions:
+            folded = f"{words.count(item.hidden_functions, 'function')} of the CPU and chipset"
+            self.console.print(Text(rest + self.last) + plain(folded, "dim"))
+
+    def _print_line(self, first: str, rest: str, item: Item) -> None:
+        """Notes follow the title, and move to the next line whole where they do not fit."""
+        room = max(self.console.width - len(rest), 20)
+        lines = list(self._title(item).wrap(self.console, room))
+        for number, note in enumerate(self._notes(item)):
+            joint = ", " if number else "  "
+            if lines[-1].cell_len + len(joint) + note.cell_len <= room:
+                lines[-1] = lines[-1] + joint + note
+            else:
+                lines += note.wrap(self.console, room)
+        for number, line in enumerate(lines):
+            line.rstrip()
+            self.console.print(Text(rest if number else first) + line, soft_wrap=True)
+
+    def _title(self, item: Item) -> Text:
+        parts = []
+        if item.link_words:
+            narrow = item.is_narrow and item.leads_to_gpu() and not self.machine.virtual
+            link = item.link_words
+            if item.gpu and item.slowed_to:
+                self.idle_gens.add(item.slowed_to)
+                link += "*"
+            parts.append(plain(f"{link:9}", "yellow" if narrow else "cyan"))
+        if item.gpu:
+            parts.append(plain(f"GPU {item.gpu.index}", "bold green"))
+            parts += [plain(item.short), plain(words.short_name(item.name), "bold")]
+        elif item.kind == "numa":
+            parts.append(plain(self._numa_title(item), "bold"))
+        elif item.kind in _CHIP_KINDS:
+            parts += [plain(item.kind, "bold blue"), plain(item.short), plain(item.name)]
+        elif item.kind in ("root-port", "switch-port"):
+            parts.append(plain(f"{item.kind.replace('-', ' ')} {item.short}"))
+        else:
+            parts += [plain(_KIND_WORDS.get(item.kind, "")), plain(item.short), plain(item.name)]
+        return Text(" ").join(part for part in parts if part)
+
+    def _numa_title(self, item: Item) -> str:
+        socket, cpu = item.attributes["socket"], words.cpu_name(self.machine)
+        title = item.name
+        if socket is not None and (self.machine.sockets.count or 0) > 1:
+            title += f", socket {socket}"
+        if self.machine.virtual:
+            title += " (guest)"
+        return f"{title}: {cpu}" if cpu else title
+
+    def _notes(self, item: Item) -> list[Text]:
+        notes = []
+        if item.gpu and (state := words.state_words(item.gpu)):
+            notes.append(plain(state, "bold red" if item.gpu.state == "lost" else "yellow"))
+        if item.kind != "numa" and item.attributes["parent"] is None:
+            notes.append(plain("place unknown", "dim"))
+        if item.gpu and item.gpu.riser:
+            notes.append(plain(words.riser_words(item.gpu.riser), "yellow"))
+        notes += self._port_notes(item)
+        notes += [plain(note, "yellow") for note in item.link_notes]
+        if item.slowed_to and not item.gpu:
+            notes.append(plain(f"now Gen{item.slowed_to}", "dim"))
+        if item.gpu:
+            notes += self._nvlink_notes(item.node)
+        return notes
+
+    def _port_notes(self, item: Item) -> list[Text]:
+        notes = []
+        if item.kind in ("root-port", "switch-port") and not item.children:
+            gen, width = item.attributes["max_gen"], item.attributes["max_width"]
+            notes.append(plain(f"empty, {link_shape(gen, width)}" if width else "empty", "dim"))
+        if inner := item.attributes.get("inner_acs"):
+            notes.append(plain(f"{words.ACS_WORDS.get(inner, 'ACS unread')} inside", "yellow"))
+        # A root port's ACS never decides a route, so it would only alarm.
+        if item.port and item.port.kind == "switch-port" and not self.machine.virtual:
+            state = item.port.attributes["acs"]
+            if state in words.DIVERTING_ACS:
+                notes.append(plain(f"{words.ACS_WORDS[state]} at {item.port.short}", "red"))
+            else:
+                notes.append(plain(words.ACS_WORDS[state], "dim"))
+        return notes
+
+    def _nvlink_notes(self, gpu: str) -> list[Text]:
+        links: dict[str, int] = {}
+        for remote, edge in self.graph[gpu].items():
+            if edge["kind"] == "nvlink":
+                index = self.machine.index_of.get(remote)
+                name = "NVSwitch" if index is None else f"GPU {index}"
+                links[name] = links.get(name, 0) + (edge["links"] or 0)
+        return [
+            plain(f"NVLink x{number} to {name}" if number else f"likely on {name}", "green")
+            for name, number in links.items()
+        ]

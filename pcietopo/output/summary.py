@@ -1,0 +1,91 @@
+"""Two or three plain sentences on a machine."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from pcietopo.model.address import short_address
+from pcietopo.model.results import Pair
+from pcietopo.output.words import count, rate, rate_span, short_name
+from pcietopo.topology.machine import Machine
+
+_ROUTE_PHRASES = {
+    "nvlink": "over NVLink",
+    "xgmi": "over xGMI",
+    "direct": "direct through a switch",
+    "via-cpu": "via the CPU",
+    "staged": "staged through host RAM",
+    "blocked": "blocked",
+    "unknown": "unknown",
+}
+
+
+def summarise(machine: Machine, pairs: Sequence[Pair]) -> list[str]:
+    sentences = [
+        _inventory(machine),
+        _routes(pairs) or _host_link(machine),
+        _advice(machine, pairs),
+    ]
+    return [sentence for sentence in sentences if sentence]
+
+
+def _inventory(machine: Machine) -> str:
+    where = " in this guest" if machine.virtual else ""
+    if not machine.records:
+        devices = machine.snapshot.devices
+        if not devices:
+            return "PCI is not visible here, so there may be GPUs that cannot be seen."
+        if not any(device.vendor_id or device.name for device in devices):
+            return "The input names no device, so GPUs cannot be told from the rest."
+        return f"No GPU is among the {count(len(devices), 'PCI function')}{where}."
+    models = Counter(short_name(gpu.name) for gpu in machine.records)
+    listed = ", ".join(
+        name if len(models) == 1 else f"{number}x {name}" for name, number in models.items()
+    )
+    return f"{count(len(machine.records), 'GPU')}{where}: {listed}."
+
+
+def _routes(pairs: Sequence[Pair]) -> str | None:
+    parts = []
+    for route, phrase in _ROUTE_PHRASES.items():
+        group = [pair for pair in pairs if pair.route == route]
+        if not group:
+            continue
+        ceilings = [pair.ceiling_gbs for pair in group if pair.ceiling_gbs]
+        speed = f" ({rate_span((min(ceilings), max(ceilings)))} GB/s at most)" if ceilings else ""
+        sure = route == "unknown" or all(pair.confidence == "certain" for pair in group)
+        parts.append((len(group), f"{'' if sure else 'likely '}{phrase}{speed}"))
+    if len(parts) < 2:
+        every = "Both" if len(pairs) == 2 else f"All {len(pairs)}"
+        return f"{every} routes between them are {parts[0][1]}." if parts else None
+    listed = [f"{number} {'is' if number == 1 else 'are'} {words}" for number, words in parts]
+    return f"Of the {len(pairs)} routes between them, {', '.join(listed[:-1])} and {listed[-1]}."
+
+
+def _host_link(machine: Machine) -> str | None:
+    ceiling = machine.records[0].host_ceiling_gbs if machine.records else None
+    return f"Its way to the CPU carries up to {rate(ceiling)} GB/s." if ceiling else None
+
+
+def _advice(machine: Machine, pairs: Sequence[Pair]) -> str | None:
+    """The one thing most worth knowing."""
+    if lost := [str(gpu.index) for gpu in machine.records if gpu.state == "lost"]:
+        return f"GPU {' and '.join(lost)} fell off the bus: check power, riser and the kernel log."
+    if any("iommu-translating" in pair.risks for pair in pairs):
+        return "The IOMMU is translating, which can hang or corrupt peer copies: try iommu=pt."
+    redirected = [p for p in pairs if p.route == "via-cpu" and p.pcie_route == "redirected"]
+    if ports := sorted({port for pair in redirected for port in pair.redirected_by}):
+        where = short_address(ports[0]) if len(ports) == 1 else f"{len(ports)} ports"
+        return (
+            f"ACS redirect at {where} sends {len(redirected)} of them out of their switch; "
+            "--assume acs=off shows the machine without it."
+        )
+    if any(pair.route == "unknown" and pair.reasons[0].rule == "acs-unread" for pair in pairs):
+        return "Same switch: direct unless ACS redirects, and ACS could not be read."
+    if any(reason.rule == "fabric-unread" for pair in pairs for reason in pair.reasons):
+        return "If NVLink or xGMI joins them, which was not read, copies take that instead."
+    ceilings = {gpu.index: gpu.host_ceiling_gbs for gpu in machine.records if gpu.host_ceiling_gbs}
+    if ceilings and min(ceilings.values()) < max(ceilings.values()):
+        slowest = [index for index, gbs in ceilings.items() if gbs == min(ceilings.values())]
+        who = f"GPU {slowest[0]} has" if len(slowest) == 1 else f"{len(slowest)} GPUs have"
+        return f"{who} the slowest way to the CPU, {rate(min(ceilings.values()))} GB/s."
+    return None

@@ -1,0 +1,72 @@
+"""Writing to the terminal. rich sees to NO_COLOR, pipes and terminals without UTF-8."""
+
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from pcietopo.model.record import Missing
+from pcietopo.output.escape import printable
+from pcietopo.output.words import provisos
+from pcietopo.topology.machine import Machine
+
+ROUTE_STYLES = {
+    "nvlink": "green",
+    "xgmi": "green",
+    "direct": "green",
+    "via-cpu": "yellow",
+    "staged": "magenta",
+    "blocked": "bold red",
+    "unknown": "dim",
+}
+_WIDEST_PROSE = 100
+
+
+def make_console(stderr: bool = False) -> Console:
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    # What goes into a file should not depend on the window that it was made in.
+    if not console.is_terminal:
+        console.width = 80
+    return console
+
+
+def plain(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)
+
+
+def say(console: Console, text: str | Text, first: str = "", style: str = "") -> None:
+    """Wrap a paragraph under a hanging prefix."""
+    body = text if isinstance(text, Text) else plain(text, style)
+    width = max(min(console.width, _WIDEST_PROSE) - len(first), 10)
+    for number, line in enumerate(body.wrap(console, width)):
+        line.rstrip()
+        console.print(Text(" " * len(first) if number else first) + line, soft_wrap=True)
+
+
+def print_provisos(console: Console, machine: Machine) -> None:
+    if found := provisos(machine):
+        say(console, " ".join(found), style="italic")
+        console.print()
+
+
+def print_missing(console: Console, missing: Sequence[Missing]) -> None:
+    if missing:
+        console.print("\nNot seen:", style="bold")
+    for gap in missing:
+        sentence = f"{gap.what[:1].upper()}{gap.what[1:]}. "
+        say(console, plain(sentence) + plain(f"To see it, {gap.remedy}.", "dim"), first="- ")
+
+
+def print_columns(
+    console: Console, rows: Iterable[Sequence[Text]], right: Sequence[int] = ()
+) -> None:
+    """Align cells without ever cutting one; ``right`` lists the columns that hold numbers."""
+    table = list(rows)
+    widths = [max(cell.cell_len for cell in column) for column in zip(*table, strict=True)]
+    for row in table:
+        cells = [cell.copy() for cell in row]
+        for column, (cell, width) in enumerate(zip(cells, widths, strict=True)):
+            cell.align("right" if column in right else "left", width)
+        line = Text("  ").join(cells)
+        line.rstrip()
+        console.print(line, soft_wrap=True)

@@ -1,0 +1,64 @@
+"""Small wordings that the terminal and the diagram share."""
+
+from pcietopo.model.results import Gpu, Riser
+from pcietopo.topology.machine import Machine
+
+ACS_WORDS: dict[str | None, str] = {
+    "redirect": "ACS redirect",
+    "redirect-reads": "ACS redirects reads",
+    "egress-control": "ACS egress control",
+    "direct": "ACS direct",
+    "absent": "no ACS",
+    None: "ACS unread",
+}
+DIVERTING_ACS = ("redirect", "redirect-reads", "egress-control")
+
+
+def rate(gbs: float | None) -> str:
+    if gbs is None:
+        return "?"
+    if gbs >= 100:
+        return f"{gbs:.0f}"
+    return f"{gbs:.1f}" if gbs >= 10 else f"{round(gbs, 2):g}"
+
+
+def rate_span(span: tuple[float, float] | None) -> str:
+    if span is None:
+        return "?"
+    low, high = map(rate, span)
+    return low if low == high else f"{low}-{high}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def short_name(name: str) -> str:
+    return name.removeprefix("NVIDIA ").removeprefix("GeForce ") if ":" not in name else name
+
+
+def riser_words(riser: Riser) -> str:
+    if riser.source == "declared":
+        return f"x{riser.width} riser"
+    return (
+        "riser or cable (retimer)" if riser.width == 16 else f"x{riser.width} riser or narrow slot"
+    )
+
+
+def state_words(gpu: Gpu) -> str | None:
+    return {"lost": "LOST: fell off the bus", "asleep": "asleep"}.get(gpu.state or "")
+
+
+def cpu_name(machine: Machine) -> str | None:
+    return machine.snapshot.host.cpu.name or (machine.platform.name if machine.platform else None)
+
+
+def provisos(machine: Machine) -> list[str]:
+    """What a reader must know before trusting anything else."""
+    found = ["A modelled example, not a real machine."] if machine.snapshot.modelled else []
+    assumed = [
+        f"{key}={value}"
+        for key, values in machine.assumptions.given.items()
+        for value in ([values] if isinstance(values, str) else values)
+    ]
+    return found + ([f"Assuming {', '.join(assumed)}."] if assumed else [])
