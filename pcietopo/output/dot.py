@@ -3,7 +3,6 @@
 import html
 import math
 import textwrap
-from collections import Counter
 from itertools import groupby
 
 import graphviz
@@ -27,19 +26,21 @@ _FILLS = {
 _ALERT_FILL = "#fbdedb"
 _FABRIC = "nvswitches"
 _BOX_KINDS = ("numa", "switch", "splitter", "chipset", "thunderbolt", "vmd", "pci-bridge")
-_NARROW_STYLE = {"style": "dashed", "color": _NARROW, "fontcolor": _NARROW}
-_NVLINK_STYLE = {"color": f"{_NVLINK}:white:{_NVLINK}", "fontcolor": _NVLINK, "penwidth": "1.6"}
+_NARROW_STYLE = {"style": "dashed", "color": _NARROW}
+_NVLINK_STYLE = {"color": f"{_NVLINK}:white:{_NVLINK}", "penwidth": "1.6"}
 
 
 def diagram(machine: Machine, graph: "nx.Graph[str]", all_devices: bool) -> str:
-    drawing = _Drawing(machine)
+    drawing = _Drawing(machine, graph)
     tops = outline(machine, graph, all_devices)
-    for number, (title, group) in enumerate(groupby(sorted(tops, key=_place), _place)):
+    clusters = [(title, list(group)) for title, group in groupby(sorted(tops, key=_place), _place)]
+    # Graphviz stacks clusters from the bottom up.
+    for number, (title, group) in enumerate(reversed(clusters)):
         with drawing.dot.subgraph(name=f"cluster_{number}") as cluster:
             cluster.attr(label=title, labeljust="l", labelloc="t", style="rounded", color="#aab2bb")
             for top in group:
                 drawing.add(cluster, top)
-    drawing.add_nvlinks(graph)
+    drawing.add_nvlinks()
     drawing.add_caption(has_gpus=bool(machine.gpus))
     return str(drawing.dot.source)
 
@@ -77,18 +78,20 @@ def _thickness(gbs: float | None) -> str:
 
 
 class _Drawing:
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, graph: "nx.Graph[str]") -> None:
         self.machine = machine
+        self.graph = graph
         self.dot = graphviz.Graph(
             "pcietopo",
-            graph_attr={"rankdir": "LR", "nodesep": "0.18", "ranksep": "0.45", "pad": "0.2"}
+            graph_attr={"rankdir": "LR", "nodesep": "0.18", "ranksep": "1.0", "pad": "0.2"}
             | {"fontname": _FONT, "fontsize": "12", "fontcolor": _INK},
             node_attr={"shape": "plain", "fontname": _FONT, "fontsize": "11", "fontcolor": _INK},
-            edge_attr={"fontname": _FONT, "fontsize": "10", "color": _GREY, "fontcolor": _INK},
+            edge_attr={"color": _GREY},
         )
 
     def add(self, cluster: graphviz.Graph, item: Item) -> None:
         """One box, with a row for each port, and all that hangs from those."""
+        # The link's words go in the box that it ends at: on the lines they would collide.
         rows = [f'<TD BGCOLOR="{self._fill(item)}" PORT="in">{self._heading(item)}</TD>']
         edges = []
         for number, (port, children) in enumerate(_ports(item)):
@@ -123,6 +126,9 @@ class _Drawing:
             alert = f"{words.ACS_WORDS.get(inner, 'ACS unread')} inside"
         if alert:
             lines.append(_font(f"<B>{alert}</B>", _ALERT))
+        lines += self._link_lines(item)
+        if item.gpu:
+            lines += [_font(note, _NVLINK) for note in words.nvlink_notes(self.graph, item.node)]
         return "<BR/>".join(lines)
 
     def _port_row(self, port: Item, name: str, in_use: bool) -> str:
@@ -140,32 +146,35 @@ class _Drawing:
             fill = _ALERT_FILL if diverts else fill
         return f'<TD PORT="{name}" ALIGN="LEFT" BGCOLOR="{fill}">{_font(text, _INK)}</TD>'
 
+    def _link_lines(self, item: Item) -> list[str]:
+        if item.link is None:
+            return []
+        gbs = item.link["ceiling_gbs"]
+        lines = [f"{item.link_words}, {words.rate(gbs)} GB/s" if gbs else item.link_words or ""]
+        notes = [words.riser_words(item.gpu.riser)] if item.gpu and item.gpu.riser else []
+        if notes := notes + item.link_notes:
+            lines.append(", ".join(notes))
+        return [_font(line, _NARROW if self._is_narrow(item) else _INK) for line in lines]
+
     def _link_style(self, item: Item) -> dict[str, str]:
         if item.link is None:
             return {"style": "dotted"}
-        gbs = item.link["ceiling_gbs"]
-        lines = [f"{item.link_words}, {words.rate(gbs)} GB/s" if gbs else item.link_words or ""]
-        lines += item.link_notes
-        if item.gpu and item.gpu.riser:
-            lines.append(words.riser_words(item.gpu.riser))
-        narrow = item.is_narrow and item.leads_to_gpu() and not self.machine.virtual
-        style = {"label": "\\n".join(lines), "penwidth": _thickness(gbs)}
-        return style | _NARROW_STYLE if narrow else style
+        style = {"penwidth": _thickness(item.link["ceiling_gbs"])}
+        return style | _NARROW_STYLE if self._is_narrow(item) else style
 
-    def add_nvlinks(self, graph: "nx.Graph[str]") -> None:
+    def _is_narrow(self, item: Item) -> bool:
+        return item.is_narrow and not self.machine.virtual
+
+    def add_nvlinks(self) -> None:
         """All NVSwitches are drawn as one box: a line to each would bury the diagram."""
-        to_fabric: Counter[str] = Counter()
-        for one, other, edge in graph.edges(data=True):
-            if edge["kind"] != "nvlink":
-                continue
+        to_fabric: dict[str, None] = {}
+        for one, other, edge in self.graph.edges(data=True):
             gpus = [end for end in (one, other) if end in self.machine.gpus]
-            if len(gpus) == 1:
-                to_fabric[gpus[0]] += edge["links"] or 0
-            else:
+            if edge["kind"] == "nvlink" and len(gpus) == 1:
+                to_fabric[gpus[0]] = None
+            elif edge["kind"] == "nvlink":
                 ends = (f"{_name(gpu)}:in:e" for gpu in gpus)
-                self.dot.edge(
-                    *ends, xlabel=f"NV{edge['links']}", constraint="false", **_NVLINK_STYLE
-                )
+                self.dot.edge(*ends, constraint="false", **_NVLINK_STYLE)
         if to_fabric:
             seen = len(self.machine.nvswitches)
             self.dot.node(
@@ -175,17 +184,16 @@ class _Drawing:
                 style="filled,rounded",
                 fillcolor=_FILLS["gpu"],
                 color=_NVLINK,
-                height=f"{0.45 * len(to_fabric):.2f}",
+                height=f"{0.6 * len(to_fabric):.2f}",
             )
-        for gpu, links in to_fabric.items():
-            label = f"NV{links}" if links else "likely"
-            self.dot.edge(f"{_name(gpu)}:in:e", _FABRIC, label=label, **_NVLINK_STYLE)
+        for gpu in to_fabric:
+            self.dot.edge(f"{_name(gpu)}:in:e", _FABRIC, **_NVLINK_STYLE)
 
     def add_caption(self, has_gpus: bool) -> None:
         legend = [
             (_font("<B>&#9473;&#9473;&#9473;</B>", _GREY), "PCIe at top speed; thicker is faster"),
             (_font("<B>- - - -</B>", _NARROW), "narrow: x4 or less, or lanes unused"),
-            (_font("<B>&#9552;&#9552;&#9552;</B>", _NVLINK), "NVLink, with the number of links"),
+            (_font("<B>&#9552;&#9552;&#9552;</B>", _NVLINK), "NVLink"),
             (_font("<B>&#9650;</B>", _ALERT), "this port sends peer traffic up to the CPU"),
         ]
         keys = [f'<TD>{key}</TD><TD ALIGN="LEFT">{_font(text, _INK)}</TD>' for key, text in legend]

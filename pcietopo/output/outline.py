@@ -55,9 +55,10 @@ class Item:
 
     @property
     def is_narrow(self) -> bool:
-        """Four lanes or fewer, or fewer than both ends have. x8 by design is not narrow."""
-        width = self.link and self.link["width"]
-        return bool(self.link and width and (width <= 4 or width < (self.link["top_width"] or 0)))
+        """A GPU's way has four lanes or fewer, or fewer than both ends. x8 by design is fine."""
+        if self.link is None or not self.link["width"] or not self.leads_to_gpu():
+            return False
+        return bool(self.link["width"] <= 4 or self.link["width"] < (self.link["top_width"] or 0))
 
     @property
     def link_notes(self) -> list[str]:

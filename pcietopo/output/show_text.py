@@ -78,7 +78,7 @@ class _TreePrinter:
     def _title(self, item: Item) -> Text:
         parts = []
         if item.link_words:
-            narrow = item.is_narrow and item.leads_to_gpu() and not self.machine.virtual
+            narrow = item.is_narrow and not self.machine.virtual
             link = item.link_words
             if item.gpu and item.slowed_to:
                 self.idle_gens.add(item.slowed_to)
@@ -119,7 +119,7 @@ class _TreePrinter:
         if item.slowed_to and not item.gpu:
             notes.append(plain(f"now Gen{item.slowed_to}", "dim"))
         if item.gpu:
-            notes += self._nvlink_notes(item.node)
+            notes += [plain(note, "green") for note in words.nvlink_notes(self.graph, item.node)]
         return notes
 
     def _port_notes(self, item: Item) -> list[Text]:
@@ -134,18 +134,6 @@ class _TreePrinter:
             state = item.port.attributes["acs"]
             if state in words.DIVERTING_ACS:
                 notes.append(plain(f"{words.ACS_WORDS[state]} at {item.port.short}", "red"))
-            else:
+            elif item.leads_to_gpu() or item.kind in ("nic", "nvme"):
                 notes.append(plain(words.ACS_WORDS[state], "dim"))
         return notes
-
-    def _nvlink_notes(self, gpu: str) -> list[Text]:
-        links: dict[str, int] = {}
-        for remote, edge in self.graph[gpu].items():
-            if edge["kind"] == "nvlink":
-                index = self.machine.index_of.get(remote)
-                name = "NVSwitch" if index is None else f"GPU {index}"
-                links[name] = links.get(name, 0) + (edge["links"] or 0)
-        return [
-            plain(f"NVLink x{number} to {name}" if number else f"likely on {name}", "green")
-            for name, number in links.items()
-        ]

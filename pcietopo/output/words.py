@@ -1,7 +1,12 @@
 """Small wordings that the terminal and the diagram share."""
 
+from typing import TYPE_CHECKING
+
 from pcietopo.model.results import Gpu, Riser
 from pcietopo.topology.machine import Machine
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 ACS_WORDS: dict[str | None, str] = {
     "redirect": "ACS redirect",
@@ -47,6 +52,22 @@ def riser_words(riser: Riser) -> str:
 
 def state_words(gpu: Gpu) -> str | None:
     return {"lost": "LOST: fell off the bus", "asleep": "asleep"}.get(gpu.state or "")
+
+
+def nvlink_notes(graph: "nx.Graph[str]", gpu: str) -> list[str]:
+    """One note for all NVSwitches, and one for the GPUs with each number of links."""
+    to_switches: list[int] = []
+    peers_by_links: dict[int, list[str]] = {}
+    for remote, edge in graph[gpu].items():
+        if edge["kind"] == "nvlink" and graph.nodes[remote]["kind"] == "gpu":
+            peers_by_links.setdefault(edge["links"], []).append(str(graph.nodes[remote]["index"]))
+        elif edge["kind"] == "nvlink":
+            to_switches.append(edge["links"] or 0)
+    notes = [f"NVLink x{n} to GPU {', '.join(peers)}" for n, peers in peers_by_links.items()]
+    if to_switches:
+        total = sum(to_switches)
+        notes.append(f"NVLink x{total} to NVSwitch" if total else "likely on NVSwitch")
+    return notes
 
 
 def cpu_name(machine: Machine) -> str | None:

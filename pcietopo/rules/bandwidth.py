@@ -76,7 +76,7 @@ def via_cpu_estimate(case: Case) -> Estimate:
         if limit[0] < low:
             # Where it is not known whether the socket link is crossed, cover both cases.
             low, high = limit[0], high if case.same_socket is None else min(high, limit[1])
-            cause += " and the link between sockets"
+            cause = "the link between sockets"
     return _on_link(link, (low / link.ceiling_gbs, high / link.ceiling_gbs), cause)
 
 
@@ -125,7 +125,7 @@ def _forwarding_share(link: PhysicalLink, platform: Platform | None) -> tuple[Sp
         low = _SLOW_FORWARDING_SHARE[0] if slow else _UNKNOWN_FORWARDING_LOW
         return (low, unhindered[1]), "packet overhead and an unknown CPU"
     if platform.forwarding_share is None:
-        return unhindered, f"packet overhead ({platform.name} forwards at full rate)"
+        return unhindered, f"packet overhead; {platform.name} forwards at full rate"
     share = _SLOW_FORWARDING_SHARE if slow else platform.forwarding_share
     return share, f"forwarding by {platform.name}"
 

@@ -13,7 +13,7 @@ _ITEM = re.compile(
     r"\[(?P<domain>[0-9a-f]{4,8}):(?P<bus>[0-9a-f]{2})]"
     r"|(?P<device>[01][0-9a-f])\.(?P<function>[0-7])"
     # Old releases print the domain in a bridge's range too.
-    r"(?:-\[(?:[0-9a-f]{4,8}:)?(?P<secondary>[0-9a-f]{2})(?:-[0-9a-f]{2})?])?"
+    r"(?:-\[(?:[0-9a-f]{4,8}:)?(?P<secondary>[0-9a-f]{2})(?:-(?P<last>[0-9a-f]{2}))?])?"
 )
 
 
@@ -24,6 +24,7 @@ class _Branch:
     domain: int
     bus: int
     bridge: str | None
+    last_bus: int = 0xFF
 
 
 def parse_tree(lines: Sequence[str]) -> Iterator[Device]:
@@ -58,10 +59,17 @@ def _parse_line(drawing: str, description: str, branches: list[_Branch]) -> Iter
         facts: dict[str, object] = {"parent": branch.bridge, "on_root_bus": branch.bridge is None}
         if item["secondary"]:
             secondary = int(item["secondary"], 16)
+            if secondary and not branch.bus < secondary <= branch.last_bus:
+                return  # The line that opened its true branch was filtered out.
             facts |= {"secondary_bus": secondary, "class_id": "0604"}
-            branches.append(_Branch(item.end() + 4, branch.domain, secondary, address))
+            last_bus = int(item["last"] or item["secondary"], 16)
+            branches.append(_Branch(item.end() + 4, branch.domain, secondary, address, last_bus))
         elif drawing[item.end() :] == "--":
             facts["class_id"] = "0604"
         elif description:
             facts |= parse_description(description[:500])
         yield Device.model_validate({"address": address} | facts)
+
+
+def looks_like_tree(text: str) -> bool:
+    return re.search(r"[+\\]-[01][0-9a-f]\.[0-7]", text) is not None
