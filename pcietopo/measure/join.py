@@ -9,8 +9,8 @@ from pcietopo.model.measurement import MeasuredGpu, Measurement
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
 
-# "RTX 4090", "A100", "H100L": but not "80GB", nor a board code such as "PG509".
-_MODEL_NUMBER = re.compile(r"(?<![A-Z0-9])(?!PG)([A-Z]{0,2}\d{1,4})(?!\d| ?GB|G\b)")
+# "RTX 4090", "A100", "H100L": but not "80GB", nor a board code such as "PG509-210".
+_MODEL_NUMBER = re.compile(r"(?<![A-Z0-9])(?<!PG\d{3}-)(?!PG)([A-Z]{0,2}\d{1,4})(?!\d| ?GB|G\b)")
 
 
 def has_addresses(measurement: Measurement) -> bool:

@@ -136,21 +136,29 @@ class Report(Record):
 
 
 class ShowReport(Report):
+    """``show --json``."""
+
     virtual: bool | None
     gpus: list[Gpu]
     graph: dict[str, Any]
 
 
 class MatrixReport(Report):
+    """``matrix --json``."""
+
     pairs: list[Pair]
 
 
 class ExplainReport(Report):
+    """``explain --json``."""
+
     pair: Pair
     hops: list[Hop]
 
 
 class VerifyReport(Report):
+    """``verify --json``."""
+
     pairs: list[PairVerdict]
     gpus: list[GpuVerdict]
 

@@ -32,6 +32,7 @@ EXT_ATS = 0x0F
 EXT_RESIZABLE_BAR = 0x15
 
 _EXTENDED_START = 0x100
+_NO_EXTENDED_CAPABILITIES = {"acs": NO_ACS, "ats_enabled": False, "resizable_bars": ()}
 _PORT_TYPES: dict[int, PortType] = {
     0: "endpoint",
     1: "endpoint",
@@ -60,7 +61,7 @@ def decode_config(address: str, read: ReadBytes) -> Device:
         facts |= _express(registers, offset)
         facts |= _extended(registers, Device(address=address, **facts))
     elif listed.complete:
-        facts |= {"port_type": "conventional", "acs": NO_ACS}
+        facts |= {"port_type": "conventional"} | _NO_EXTENDED_CAPABILITIES
     return Device(address=address, **facts)
 
 
@@ -226,7 +227,7 @@ def _extended(registers: _Registers, device: Device) -> dict[str, Any]:
     listed = _extended_capabilities(registers)
     facts: dict[str, Any] = {}
     if listed.complete:
-        facts = {"acs": NO_ACS, "ats_enabled": False, "resizable_bars": ()}
+        facts |= _NO_EXTENDED_CAPABILITIES
     if offset := listed.offsets.get(EXT_ACS):
         facts["acs"] = _acs(registers, offset, WIDE_ACS_REGISTERS.match(device))
     if offset := listed.offsets.get(EXT_ATS):

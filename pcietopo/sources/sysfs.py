@@ -83,13 +83,15 @@ def _cached_facts(
         return None if value is None or value >> shift >= 0xFFFF else f"{value >> shift:04x}"
 
     class_id = hex_id("class", shift=8)
+    subsystem_vendor = hex_id("subsystem_vendor")
+    has_subsystem = subsystem_vendor != "0000"
     removable = files.text(f"{folder}/removable")
     return Device(
         address=address,
         vendor_id=hex_id("vendor"),
         device_id=hex_id("device"),
-        subsystem_vendor_id=hex_id("subsystem_vendor"),
-        subsystem_id=hex_id("subsystem_device"),
+        subsystem_vendor_id=subsystem_vendor if has_subsystem else None,
+        subsystem_id=hex_id("subsystem_device") if has_subsystem else None,
         class_id=class_id,
         driver=files.link_name(f"{folder}/driver"),
         virtual_function=files.link_name(f"{folder}/physfn") is not None,

@@ -136,7 +136,8 @@ def _bars(text: _Text) -> dict[str, Any]:
             prefetchable=" prefetchable" in line,
         )
         bars.append(bar)
-        if bar.space == "memory":
+        # From pciutils 3.8 on, a 64-bit BAR is not marked virtual even where it is zero.
+        if bar.space == "memory" and ("64-bit" not in line or "[virtual]" in line):
             cleared.append("[virtual]" in line or bar.start is None)
     return {"bars": tuple(bars) or None, "bar_registers_zero": all(cleared) if cleared else None}
 
