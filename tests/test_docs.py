@@ -1,0 +1,57 @@
+"""The manual stays true. ``python -m tests.test_docs`` rewrites the output that it shows."""
+
+import doctest
+import re
+
+import pytest
+
+from pcietopo.model import results
+from pcietopo.rules import caveats, fabric, permission, routing, wiring
+from tests.support import ROOT, run
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+CONSOLE = re.compile(r"```console\n\$ pcietopo (.*)\n(?s:.*?)```")
+LAYERS = ["errors", "model", "hardware", "sources", "topology", "rules", "measure", "output"]
+
+
+def with_todays_output(text):
+    def block(match):
+        return f"```console\n$ pcietopo {match[1]}\n{run(*match[1].split()).output}```"
+
+    return CONSOLE.sub(block, text)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_and_links(page):
+    text = page.read_text(encoding="utf-8")
+    assert text == with_todays_output(text)
+    assert doctest.testfile(str(page), module_relative=False, encoding="utf-8").failed == 0
+    assert all((page.parent / target).exists() for target in re.findall(r"]\((.+?)\)", text))
+
+
+def test_every_rule_is_in_the_manual():
+    questions = [wiring.WIRING, permission.STATED, permission.INFERRED, fabric.FABRICS]
+    questions += [routing.OVERRIDES, routing.DETOURS, caveats.CAVEATS]
+    text = (ROOT / "docs/routes.md").read_text(encoding="utf-8").partition("## Rules")[2]
+    registered = {name for question in questions for name in question.rules}
+    assert set(re.findall(r"(?m)^\| `([a-z-]+)` \|", text)) == registered | {"bandwidth"}
+
+
+@pytest.mark.parametrize("record", ["Gpu", "Link", "Pair", "Hop", "PairVerdict"])
+def test_every_field_is_in_the_reference(record):
+    text = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
+    assert [name for name in getattr(results, record).model_fields if f"`{name}`" not in text] == []
+
+
+@pytest.mark.parametrize("layer", LAYERS[1:])
+def test_imports_point_one_way(layer):
+    sources = (path.read_text(encoding="utf-8") for path in ROOT.glob(f"pcietopo/{layer}/**/*.py"))
+    imported = {name for text in sources for name in re.findall(r"from pcietopo\.(\w+)", text)}
+    assert imported
+    assert imported <= set(LAYERS[: LAYERS.index(layer) + 1])
+
+
+if __name__ == "__main__":
+    for path in PAGES:
+        path.write_text(with_todays_output(path.read_text(encoding="utf-8")), encoding="utf-8")
+    run("show", "--example", "switch-box", "-o", ROOT / "docs/switch-box.svg")

@@ -1,0 +1,225 @@
+"""The terminal, the diagram, and the command line's manners."""
+
+import json
+import os
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import networkx as nx
+import pytest
+
+import pcietopo
+from fixtures.builder import root_bus
+from fixtures.examples import EXAMPLES
+from fixtures.parts import gpu, nvme, root_port, switch
+from tests.support import program, prose, run, run_json
+
+COMMANDS = [["show"], ["show", "--all"], ["matrix", "--nics"], ["explain", "0", "1"]]
+HOSTILE = 'A"<B>&amp; \\N [red]x\x1b[2J\nend'
+
+
+def process(*arguments, stdout=subprocess.PIPE, **variables):
+    environment = {k: v for k, v in os.environ.items() if "COLOR" not in k} | variables
+    command = [sys.executable, "-m", "pcietopo", *arguments]
+    return subprocess.run(command, env=environment, stdout=stdout, stderr=subprocess.PIPE)
+
+
+def render(dot, form):
+    done = subprocess.run([program("dot"), f"-T{form}"], input=dot.encode(), capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
+    return done.stdout
+
+
+def drawn_text(dot):
+    texts = ElementTree.fromstring(render(dot, "svg")).iter("{http://www.w3.org/2000/svg}text")
+    return " ".join(text.text or "" for text in texts)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_text_fits_80_columns_and_owns_up_to_being_modelled(name, command):
+    result = run(*command, "--example", name)
+    assert result.exit_code == 0
+    assert max(map(len, result.output.splitlines())) <= 80
+    assert "modelled" in result.output
+    report = run_json(*command, "--example", name, "--assume", "acs=off", "--assume", "riser=0:x4")
+    assert (report["schema"], report["modelled"], report["missing"]) == (1, True, [])
+    assert report["assumptions"] == {"acs": "off", "riser": ["0:x4"]}
+
+
+def test_show_is_pruned_unless_all_is_asked_for(tree):
+    folder = tree(root_port(gpu(lanes=1)), root_port(nvme()), root_port(width=8))
+    pruned, whole = (prose(run("show", "--from", folder, *more)) for more in ([], ["--all"]))
+    assert "Gen4 x1 GPU 0 01:00.0" in pruned
+    assert "riser or narrow slot" in pruned
+    for other in ("NVMe 02:00.0", "00:03.0 empty, Gen4 x8"):
+        assert (other in pruned, other in whole) == (False, True)
+
+
+def test_json_has_the_contracts_fields_and_a_graph_that_networkx_reads():
+    report = run_json("show", "--example", "mining-rig")
+    assert report["virtual"] is False
+    assert set(report["gpus"][0]) >= {
+        *("index", "address", "name", "vendor_id", "device_id", "uuid", "driver", "numa_node"),
+        *("driver_index", "position", "slot", "label", "state", "link", "via", "riser"),
+        "host_ceiling_gbs",
+    }
+    graph = nx.node_link_graph(report["graph"], edges="edges")
+    assert nx.utils.graphs_equal(graph, pcietopo.example("mining-rig").graph)
+    assert set(run_json("matrix", "--example", "desktop")["pairs"][0]) >= {
+        *("src", "dst", "smi_label", "pcie_route", "same_socket", "redirected_by", "route"),
+        *("confidence", "kernel_p2pdma", "ceiling_gbs", "bottleneck", "expected_gbs", "risks"),
+        "reasons",
+    }
+
+
+@pytest.mark.parametrize(
+    ("variables", "coloured"),
+    [({}, False), ({"FORCE_COLOR": "1"}, True), ({"FORCE_COLOR": "1", "NO_COLOR": "1"}, False)],
+)
+def test_colour_follows_pipes_and_no_color(variables, coloured):
+    output = process("show", "--example", "switch-box", TERM="xterm", **variables).stdout
+    assert (b"\x1b[31m" in output) is coloured
+
+
+def test_a_terminal_without_utf8_gets_ascii():
+    done = process("show", "--example", "desktop", PYTHONIOENCODING="ascii")
+    assert "`- Gen4 x16" in done.stdout.decode("ascii")
+
+
+@pytest.mark.parametrize("more", [[], ["--json"]])
+def test_a_closed_pipe_is_silent(more):
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = process("matrix", "--example", "mining-rig", *more, stdout=writer)
+    os.close(writer)
+    assert done.stderr == b""
+
+
+def test_help_loads_no_heavy_library():
+    loaded = process("--help", PYTHONPROFILEIMPORTTIME="1").stderr
+    assert (b"click" in loaded, b"networkx" in loaded, b"pydantic" in loaded) == (
+        True,
+        False,
+        False,
+    )
+
+
+def test_every_public_name_exists():
+    assert all(getattr(pcietopo, name).__doc__ for name in pcietopo.__all__)
+
+
+def test_foreign_text_stays_text(saved):
+    facts = json.loads(pcietopo.example("desktop").snapshot.to_json())
+    facts["driver_gpus"][0]["name"] = facts["host"]["cpu"]["name"] = HOSTILE
+    path = saved(json.dumps(facts))
+    spelled_out = r'A"<B>&amp; \N [red]x\x1b[2J\nend'
+    for command in COMMANDS:
+        result = run(*command, "--from", path, color=True)
+        assert spelled_out in prose(result)
+        assert "\x1b" not in result.output
+    assert spelled_out in drawn_text(run("show", "--dot", "--from", path).stdout)
+    assert run_json("show", "--from", path)["gpus"][0]["name"] == HOSTILE
+
+
+def test_the_diagram_marks_by_more_than_colour():
+    assert "▲ ACS redirect" in drawn_text(pcietopo.to_dot(pcietopo.example("switch-box")))
+    drawing = json.loads(render(pcietopo.to_dot(pcietopo.example("desktop")), "json"))
+    narrow, wide = (
+        [float(edge["penwidth"]) for edge in drawing["edges"] if edge.get("style") == style]
+        for style in ("dashed", None)
+    )
+    assert (len(narrow), len(wide)) == (1, 2)
+    assert narrow[0] < min(wide)
+
+
+@pytest.mark.parametrize("all_devices", [False, True])
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_every_gpu_is_drawn(name, all_devices):
+    topo = pcietopo.example(name)
+    text = drawn_text(pcietopo.to_dot(topo, all_devices=all_devices))
+    assert all(f"GPU {card.index}:" in text for card in topo.gpus)
+    assert ("Legend" in text, "modelled" in text) == (True, True)
+
+
+def test_sixteen_gpus_make_a_page_with_a_cluster_per_socket(machine):
+    def tray():
+        return root_port(switch(*(gpu() for _ in range(4))))
+
+    topo = machine(*(root_bus(tray(), numa=n, socket=n // 2) for n in range(4)))
+    drawing = json.loads(render(pcietopo.to_dot(topo), "json"))
+    clusters = {item["label"]: len(item["nodes"]) for item in drawing["objects"] if "nodes" in item}
+    assert clusters == {"Socket 0": 12, "Socket 1": 12}
+    width, height = map(float, drawing["bb"].split(",")[2:])
+    assert 0.4 < width / height < 2.5
+
+
+@pytest.mark.parametrize(
+    ("ending", "start"),
+    [("svg", b"<?xml"), ("png", b"\x89PNG"), ("pdf", b"%PDF"), ("dot", b"graph")],
+)
+def test_the_ending_chooses_the_format(tmp_path, ending, start):
+    program("dot")
+    assert run("show", "--example", "desktop", "-o", tmp_path / f"rig.{ending}").exit_code == 0
+    (written,) = tmp_path.iterdir()
+    assert written.read_bytes().startswith(start)
+
+
+def test_without_dot_the_old_picture_is_kept_and_the_remedy_given(tmp_path, monkeypatch):
+    picture = tmp_path / "rig.svg"
+    picture.write_text("old")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    result = run("show", "--example", "desktop", "-o", picture)
+    assert (result.exit_code, picture.read_text()) == (2, "old")
+    assert "apt install graphviz" in result.stderr
+
+
+def test_an_input_is_never_overwritten(saved):
+    path = saved("01:00.0 VGA compatible controller: NVIDIA Corporation Device 2684\n")
+    assert run("snapshot", "--from", path, "-o", path).exit_code == 2
+    assert path.read_text().startswith("01:00.0")
+
+
+def test_standard_input():
+    text = pcietopo.example("desktop").snapshot.to_json()
+    assert "2 GPUs" in run("show", "--from", "-", input=text).output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ("show --from absent.txt", "absent.txt: No such file"),
+        ("show --example nope", "choose from desktop, mining-rig"),
+        ("show --example desktop --from x", "give one"),
+        ("show --example desktop --assume acs", "KEY=VALUE"),
+        ("show --example desktop --assume acs=maybe", "one of on, off"),
+        ("show --example desktop --assume acs=on --assume acs=off", "on and off"),
+        ("show --example desktop --assume colour=red", "the keys are"),
+        ("show --example desktop --assume riser=7:x1", "no GPU '7'"),
+        ("show --example desktop --assume riser=0:x3", "x1, x4 or x16"),
+        ("show --example desktop -o rig.gif", r".svg, .png"),
+        ("snapshot --example desktop -o absent/rig.json", "absent/rig.json: No such file"),
+        ("explain 0 9 --example desktop", "0 (01:00.0), 1 (03:00.0)"),
+        ("explain 0 01:00.0 --example desktop", "both GPU 0"),
+    ],
+)
+def test_bad_usage_gets_one_message_and_exit_2(arguments, said):
+    result = run(*arguments.split())
+    assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+    assert said in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (b"", "empty"),
+        (bytes(range(256)), "neither lspci"),
+        (b"\x1f\x8b\x08broken", "damaged gzip"),
+        (b" |    +-02.0-[2b]----00.0  NVIDIA Corporation GA100", "part of an lspci tree"),
+    ],
+)
+def test_bad_input_names_the_file_and_the_cause(saved, content, said):
+    path = saved(content)
+    result = run("show", "--from", path)
+    assert (result.exit_code, str(path) in result.stderr, said in result.stderr) == (2, True, True)
