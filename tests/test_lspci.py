@@ -8,12 +8,13 @@ import pytest
 
 import pcietopo
 from fixtures import examples
-from fixtures.builder import CELERON, SKYLAKE, root_bus
+from fixtures.builder import CELERON, SKYLAKE, UNNAMED, root_bus
 from fixtures.parts import (
     EC,
     REDIRECT,
     RTX_A6000,
     Function,
+    device,
     gpu,
     nvme,
     port,
@@ -165,7 +166,7 @@ def test_names_alone_serve_where_there_is_no_pci_ids(mixed, saved):
     [
         lambda text: text.replace("\n", "\r\n"),
         lambda text: text.replace("\t", "\xa0 "),
-        lambda text: re.sub(r"(?m)^\s+", "", text),
+        lambda text: re.sub(r"(?m)^\t+", "", text),
         lambda text: re.sub(r"(?m)^", "> ", text),
         lambda text: f"See:\n```\n$ lspci\n{text}```\n$ lspci -vvv | grep ACSCtl\n",
         lambda text: text.encode("utf-16"),
@@ -176,6 +177,11 @@ def test_names_alone_serve_where_there_is_no_pci_ids(mixed, saved):
 def test_pasting_and_saving_change_nothing(mixed, saved, change):
     text = lspci(mixed, "-vvv")
     assert pcietopo.load(saved(change(text))).snapshot == pcietopo.load(saved(text)).snapshot
+
+
+def test_losing_the_blank_lines_changes_no_route(mixed, saved):
+    text = lspci(mixed, "-vvv").replace("\n\n", "\n")
+    assert answers(pcietopo.load(saved(text))) == answers(pcietopo.load(mixed))
 
 
 @pytest.mark.parametrize("flags", ["-vvvnn", "-xxxx", "-tv"])
@@ -191,3 +197,62 @@ def test_damage_never_escapes_as_a_traceback(mixed, saved, flags):
         path = saved("\n".join(damaged))
         codes |= {run("show", "--all", *more, "--from", path).exit_code for more in ([], ["--dot"])}
     assert {0} <= codes <= {0, 2}
+
+
+@pytest.fixture
+def redirecting(tree):
+    return tree(root_port(switch(gpu(), gpu(), acs=REDIRECT)))
+
+
+@pytest.mark.parametrize("tail", ["\n", "\n\n", "\n\t[...]\n\tKernel driver in use: pcieport\n\n"])
+def test_an_entry_cut_short_does_not_prove_acs_absent(redirecting, saved, tail):
+    entries = lspci(redirecting, "-vvv").split("\n\n")
+    cut = [
+        entry.partition("\n\tCapabilities: [200")[0] + tail
+        if "02:00.0" in entry[:8]
+        else f"{entry}\n\n"
+        for entry in entries
+    ]
+    assert pcietopo.predict(pcietopo.load(saved("".join(cut))), 0, 1).pcie_route == "unknown"
+
+
+@pytest.mark.parametrize(
+    ("headings", "as_read", "assumed"),
+    [("^[0-9a-f]", "direct", "redirected"), ("PCI bridge", "unknown", "redirected")],
+)
+def test_acsctl_lines_count_only_under_their_own_heading(tree, saved, headings, as_read, assumed):
+    folder = tree(root_port(switch(gpu(), gpu(), acs=0)))
+    kept = [x for x in lspci(folder, "-vvv").splitlines() if re.search(f"{headings}|ACSCtl", x)]
+    inputs = saved(lspci(folder, "-tv")), saved("\n".join(kept))
+    assert pcietopo.predict(pcietopo.load(*inputs), 0, 1).pcie_route == as_read
+    assert (
+        pcietopo.predict(pcietopo.load(*inputs, assume={"acs": "on"}), 0, 1).pcie_route == assumed
+    )
+
+
+def test_two_listings_that_differ_on_acs_are_pointed_out(redirecting, saved):
+    before = lspci(redirecting, "-vvv")
+    assert "differ" not in gaps(pcietopo.load(saved(before + before)))
+    after = before.replace("ReqRedir+", "ReqRedir-")
+    assert "02:00.0, 02:01.0 are in force" in gaps(pcietopo.load(saved(before + after)))
+
+
+def test_paths_without_bus_numbers_are_refused(redirecting, saved):
+    with pytest.raises(pcietopo.InputError, match="without -P"):
+        pcietopo.load(saved(lspci(redirecting, "-Pvv")))
+
+
+def test_an_unlisted_switchs_ports_are_not_taken_for_root_ports(tree, saved):
+    folder = tree(root_port(switch(gpu(), gpu(), ids="12d8:2608")), root=False)
+    text = lspci(folder, "-vvnn", "-s", "02:") + lspci(folder, "-vvnn", "-d", "10de:")
+    assert pcietopo.predict(pcietopo.load(saved(text)), 0, 1).pcie_route == "unknown"
+
+
+def test_a_guests_gpus_may_sit_at_any_device_number(tree, saved):
+    bridge = device("15ad:0790", "0604", below=[gpu(devfn="01.0"), gpu(devfn="02.0")])
+    assert len(pcietopo.load(saved(lspci(tree(bridge), "-tvnn"))).gpus) == 2
+
+
+def test_qemu_is_known_by_name_alone(tree, saved):
+    folder = tree(root_port(gpu(), ids="1b36:000c"), cpu=UNNAMED)
+    assert pcietopo.load(saved(lspci(folder, "-vvv"))).virtual is True

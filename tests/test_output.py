@@ -12,7 +12,7 @@ import pytest
 import pcietopo
 from fixtures.builder import root_bus
 from fixtures.examples import EXAMPLES
-from fixtures.parts import gpu, nvme, root_port, switch
+from fixtures.parts import REDIRECT, gpu, nvme, root_port, switch
 from tests.support import program, prose, run, run_json
 
 COMMANDS = [["show"], ["show", "--all"], ["matrix", "--nics"], ["explain", "0", "1"]]
@@ -55,6 +55,12 @@ def test_show_is_pruned_unless_all_is_asked_for(tree):
     assert "riser or narrow slot" in pruned
     for other in ("NVMe 02:00.0", "00:03.0 empty, Gen4 x8"):
         assert (other in pruned, other in whole) == (False, True)
+
+
+def test_a_redirect_where_nothing_turns_raises_no_alarm(tree):
+    folder = tree(root_port(switch(*(switch(gpu(), acs=REDIRECT) for _ in range(2)))))
+    assert prose(run("show", "--from", folder)).count("ACS redirect (no effect)") == 2
+    assert "▲ ACS redirect" not in drawn_text(run("show", "--dot", "--from", folder).stdout)
 
 
 def test_json_has_the_contracts_fields_and_a_graph_that_networkx_reads():

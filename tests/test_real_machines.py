@@ -77,6 +77,12 @@ def test_hgx():
     assert [(pair.route, pair.confidence) for pair in pairs] == [("nvlink", "likely")] * 56
 
 
+def test_a_dump_cut_before_the_second_sockets_uncore_does_not_make_it_one_socket(saved):
+    text = dump("dell-hgx-*").read_text()
+    topo = pcietopo.load(saved(text[: text.index("\nfe:00.0")]))
+    assert predict(topo, 0, 7).same_socket is None
+
+
 def test_guest():
     topo = pcietopo.load(dump("qemu-q35-2x-*"))
     assert topo.virtual is True

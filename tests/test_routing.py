@@ -328,3 +328,38 @@ def test_nic_pairs_go_both_ways(machine):
     out, back = pcietopo.predict_all(topo, nics=True)
     assert (out.dst, out.route, out.ceiling_gbs) == ("0000:04:00.0", "direct", approx(15.754))
     assert (back.route, back.redirected_by) == ("via-cpu", [PORT_1])
+
+
+def with_nvlinks(topo, link, status=None):
+    facts = with_driver(topo).snapshot.model_dump()
+    for card in facts["driver_gpus"]:
+        card["nvlinks"] = link and [{"index": 0, "active": True} | link]
+        card["peers"][0]["nvlink"] = status
+    return pcietopo.Topology(pcietopo.Snapshot.model_validate(facts))
+
+
+@pytest.mark.parametrize(
+    ("ids", "link", "status", "route"),
+    [
+        (RTX_A6000, {"remote": None}, None, "via-cpu"),
+        (RTX_A6000, {"remote_kind": "gpu"}, None, "via-cpu"),
+        (RTX_A6000, {"remote_kind": "gpu"}, "ok", "nvlink"),
+        (RTX_A6000, None, "ok", "nvlink"),
+        (H100_SXM, {"remote": None}, None, "nvlink"),
+    ],
+)
+def test_nvlinks_that_cannot_be_traced_leave_nothing_certain(machine, ids, link, status, route):
+    topo = with_nvlinks(machine(root_port(gpu(ids)), root_port(gpu(ids))), link, status)
+    assert (predict(topo, 0, 1).route, predict(topo, 0, 1).confidence) == (route, "likely")
+    assert ("NVLink" in gaps(topo)) is (ids == RTX_A6000)
+
+
+def test_a_card_set_aside_for_a_guest_is_not_told_to_boot_with_passthrough(machine):
+    cards = (root_port(gpu(driver="vfio-pci")) for _ in range(2))
+    pair = predict(machine(*cards, iommu="unmanaged"), 0, 1)
+    assert (pair.risks, "other-driver" in rules(pair)) == ([], True)
+
+
+@pytest.mark.parametrize(("acs", "risks"), [(REDIRECT, ["uplink-slowed"]), (DIRECT, [])])
+def test_a_slowed_uplink_is_a_risk_to_the_routes_that_cross_it(machine, acs, risks):
+    assert predict(machine(pair_under_switch(acs=acs, idle_gen=1)), 0, 1).risks == risks

@@ -24,6 +24,12 @@ def test_the_json_form_is_a_snapshot_too(saved):
     assert pcietopo.load(saved(json.dumps(document))).gpus == pcietopo.example("desktop").gpus
 
 
+def test_a_snapshot_pasted_in_a_post(saved):
+    snapshot = pcietopo.example("desktop").snapshot
+    post = f"My rig:\n```json\n{snapshot.to_json()}```\nAny idea?"
+    assert pcietopo.load(saved(post)).snapshot == snapshot
+
+
 def test_assumptions_are_not_stored():
     what_if = pcietopo.example("switch-box", assume={"acs": "off", "iommu": "on"})
     assert pcietopo.snapshot(what_if) == pcietopo.example("switch-box").snapshot

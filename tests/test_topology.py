@@ -66,6 +66,11 @@ def test_a_declared_riser_is_a_node_between_port_and_card(machine):
     assert [kinds(topo)[n] for n in path] == ["numa", "host-bridge", "root-port", "riser", "gpu"]
 
 
+def test_a_declared_riser_narrows_a_wider_link(machine):
+    (card,) = machine(root_port(gpu()), assume={"riser": "0:x1"}).gpus
+    assert (card.link.width, card.host_ceiling_gbs) == (1, approx(1.969))
+
+
 def test_a_pinned_speed_lowers_the_ceiling(machine):
     # The card then advertises the agreed Gen2, as NVIDIA's do.
     (card,) = machine(root_port(gpu(gen=2, supported_gen=4), target_gen=2)).gpus
@@ -132,7 +137,9 @@ def test_trap_17_broadcoms_extra_level_is_one_switch(machine):
     assert topo.gpus[0].host_ceiling_gbs == approx(31.508)
     # The folded ports still route.
     assert pcietopo.predict(topo, 0, 1).redirected_by == ["0000:02:00.0"]
-    assert topo.graph.nodes["0000:01:00.0"]["inner_acs"] == "redirect"
+    assert topo.graph.nodes["0000:01:00.0"]["inner_acs"] == dict.fromkeys(
+        ["0000:02:00.0", "0000:02:01.0"], "redirect"
+    )
 
 
 def test_two_real_broadcom_chips_stay_two(machine):

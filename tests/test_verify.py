@@ -77,7 +77,12 @@ PARTITIONS = [root_port(switch(gpu(), ids=PEX_890XX, uplink=4)) for _ in range(2
         (under_switch(uplink=4), {"gbs": 6.5, "two_way": 6.5}, "contradicted", "via-cpu"),
         (under_switch(acs=REDIRECT), {"two_way": 26.0}, "confirmed", "via-cpu"),
         (under_switch(acs=REDIRECT), {}, "contradicted", "direct"),
-        (under_switch(acs=0xFFFF), {}, "unpredicted", None),
+        (under_switch(acs=0xFFFF), {}, "unpredicted", "direct"),
+        (under_switch(acs=0xFFFF), {"two_way": 26.0}, "unpredicted", "via-cpu"),
+        (under_switch(acs=0xFFFF), {"gbs": 0.5}, "slow", None),
+        (under_switch(acs=0xFFFF), {"gbs": 260.0}, "contradicted", None),
+        ([root_port(gpu()), root_port(gpu(fault="reset"))], {}, "contradicted", None),
+        ([root_port(gpu()), root_port(switch(gpu(), uplink=4))], {}, "contradicted", None),
         (under_switch(), STAGED, "contradicted", "staged"),
         (under_switch(), {"gbs": 3.0, "two_way": 6.0}, "slow", None),
         (on_root_ports(), {}, "consistent", None),
@@ -129,6 +134,7 @@ def test_gpus_are_joined_by_bus_id_not_by_number(machine, saved):
     ("buses", "name", "reason"),
     [
         ([1, 0x41], "NVIDIA RTX 6000 Ada Generation", "GPUs are at 01:00.0, 02:00.0"),
+        ([1, 2], "Quadro RTX 6000", "GPU there is: NVIDIA .*RTX 6000 Ada"),
         ([1, 2], "NVIDIA RTX A6000", "GPU there is: NVIDIA .*RTX 6000 Ada"),
     ],
 )
@@ -171,6 +177,12 @@ def test_a_damaged_row_names_its_line(machine, saved):
     text = benchmark([1, 2]).replace(" 26.30", " 26,30", 1)
     with pytest.raises(pcietopo.InputError, match="line 13"):
         pcietopo.verify(machine(*on_root_ports()), saved(text))
+
+
+def test_an_endless_number_is_no_row(machine, saved):
+    text = benchmark([1, 2]).replace("     1  26.30", "9" * 5000 + " 1.00", 1)
+    report = pcietopo.verify(machine(*on_root_ports()), saved(text))
+    assert [pair.verdict for pair in report.pairs] == ["consistent", "not-measured"]
 
 
 def test_each_run_in_a_file_is_judged(machine, saved):

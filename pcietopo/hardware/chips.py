@@ -109,7 +109,7 @@ ACS_QUIRKS = (
 )
 
 # Seeing one of these proves that a hypervisor made the tree.
-EMULATED = (
+_EMULATED = (
     Ids("1b36", "0000-ffff"),
     Ids("15ad", "0000-ffff", "."),
     Ids("5853", "0000-ffff", "."),
@@ -123,6 +123,11 @@ WSL_GPU = Ids("1414", "008e", "Basic Render")
 
 def find_chip(device: Device) -> Chip | None:
     return next((chip for chip in CHIPS if chip.ids.match(device)), None)
+
+
+def is_emulated(device: Device) -> bool:
+    # "Red Hat, Inc." has several vendor ids, so without -nn only the name is left to tell.
+    return "QEMU" in (device.name or "") or any(ids.match(device) for ids in _EMULATED)
 
 
 def is_broadcom_inner_level(outer: Device, inner: Device) -> bool:

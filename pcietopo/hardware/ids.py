@@ -32,6 +32,10 @@ VENDOR_NAMES = {
     "VMware": "15ad",
     "XenSource, Inc.": "5853",
 }
+# Makers of root ports: also Ampere, Arm, Cavium, Huawei, Hygon, IBM, and QEMU's.
+CPU_VENDORS = frozenset(
+    {INTEL, AMD, NVIDIA, "1def", "13b5", "177d", "19e5", "1d94", "1014", "1b36"}
+)
 BRANDS = {NVIDIA: "NVIDIA", ATI: "AMD", AMD: "AMD", INTEL: "Intel"}
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from pcietopo.hardware.chips import EMULATED
+from pcietopo.hardware.chips import is_emulated
 from pcietopo.hardware.ids import AMD, INTEL, Ids
 from pcietopo.model.device import Device
 from pcietopo.model.snapshot import Cpu
@@ -126,7 +126,7 @@ _OTHER_INTEL = Platform("Intel", "intel", forwarding_share=(0.61, 0.76))
 # One of these per socket: AMD's data fabric, and a function of each Xeon generation's uncore.
 SOCKET_MARKERS = (
     Ids(AMD, "1440 1490 1650 14ad 12c0", "(Starship|Matisse|Milan|Genoa|Turin).*; Function 0"),
-    Ids(INTEL, "3c28 0e28 2f28 6f28 2024 0998", "MM/Vt-d Configuration|Ice Lake IEH"),
+    Ids(INTEL, "3c28 0e28 2f28 6f28 2024 3250", "MM/Vt-d Configuration"),
 )
 
 # NVIDIA's driver refuses peer access between the root buses of these.
@@ -152,7 +152,7 @@ def find_platform(cpu: Cpu, root_devices: Iterable[Device]) -> Platform | None:
             if vendor and cpu.family == family and first <= (cpu.model or 0) <= last:
                 return platform
     devices = list(root_devices)
-    if any(ids.match(device) for device in devices for ids in EMULATED):
+    if any(map(is_emulated, devices)):
         devices = []
     for platform in candidates:
         if platform.ids and any(platform.ids.match(device) for device in devices):

@@ -60,4 +60,7 @@ def _is_other_model(gpu: Endpoint, our_name: str, their_name: str) -> bool:
     if device.ids in our_name or re.fullmatch(r"NVIDIA (G[A-Z]|TU|AD)[12]0[0-9][A-Z]*", our_name):
         return False
     ours, theirs = (set(_MODEL_NUMBER.findall(name.upper())) for name in (our_name, their_name))
+    if ours & theirs and "RTX" in our_name and "RTX" in their_name:
+        # Three generations of workstation cards are all an "RTX 6000".
+        return any((word in our_name) != (word in their_name) for word in ("Quadro", "Ada", "PRO"))
     return bool(ours and theirs and not ours & theirs)

@@ -73,7 +73,7 @@ def parse_p2p_test(text: str, name: str) -> list[Measurement]:
         elif heading := _COLUMNS.fullmatch(line):
             # The CPU's table times the launch of a copy, not the copy.
             columns = [] if heading[1] == "CPU" else [int(n) for n in heading[2].split()]
-        elif matrix and columns and re.match(r"\d+ ", line) and int(line.split()[0]) in columns:
+        elif matrix and re.match("[0-9]{1,4} ", line) and int(line.split()[0]) in columns:
             _read_row(line, columns, matrix, runs[-1], f"{name}, line {number}", text.endswith(raw))
     runs = [run for run in runs if run.gpus or run.cells]
     if not runs:

@@ -43,6 +43,9 @@ class Trial:
     def rate(self) -> float:
         return self.gbs or 0.0
 
+    def noted(self, rule: str) -> bool:
+        return any(reason.rule == rule for reason in self.predicted.reasons)
+
     @cached_property
     def pcie_ceiling(self) -> float:
         """The most that these two cards could pass over PCIe by any route."""
@@ -105,11 +108,15 @@ def no_figure(trial: Trial) -> Judged:
 
 
 @VERDICTS.rule
-def no_route(trial: Trial) -> Judged:
-    """The input was too thin to predict a route, or predicts that nothing arrives."""
-    if trial.predicted.route not in ("unknown", "blocked"):
+def not_blocked(trial: Trial) -> Judged:
+    """Nothing was expected to arrive."""
+    if trial.predicted.route != "blocked":
         return None
-    return Answer(Judgement("unpredicted"), trial.predicted.reasons[0].message)
+    message = (
+        f"{trial.predicted.reasons[0].message} Yet copies finished: the machine has changed "
+        "since, or the writes were dropped."
+    )
+    return Answer(Judgement("contradicted"), message)
 
 
 @VERDICTS.rule
@@ -118,9 +125,12 @@ def above_pcie(trial: Trial) -> Judged:
     if trial.routing.used_fabric or trial.rate <= trial.pcie_ceiling * _SLACK:
         return None
     beyond = f"It beats the cards' PCIe links, {trial.pcie_ceiling:.3g} GB/s"
-    if any(reason.rule == "fabric-unread" for reason in trial.predicted.reasons):
+    if trial.noted("fabric-unread"):
+        verdict: Verdict = "unpredicted" if trial.predicted.route == "unknown" else "contradicted"
         message = f"{beyond}: NVLink joins them, which the input did not show."
-        return Answer(Judgement("contradicted", "nvlink"), message)
+        return Answer(Judgement(verdict, "nvlink"), message)
+    if trial.routing.case.machine.virtual:
+        return None  # A guest's link registers may be invented too.
     message = f"{beyond}: the writes are being lost, or the benchmark ran on other hardware."
     return Answer(Judgement("contradicted"), message)
 
@@ -128,7 +138,7 @@ def above_pcie(trial: Trial) -> Judged:
 @VERDICTS.rule
 def staged_instead(trial: Trial) -> Judged:
     """Peer access was expected, but the latency is that of staging."""
-    if trial.predicted.route == "staged" or not trial.looks_staged:
+    if trial.predicted.route in ("staged", "unknown") or not trial.looks_staged:
         return None
     staged = trial.measured.staged_gbs
     if staged is None or abs(trial.rate - staged) > 0.05 * staged:
@@ -154,12 +164,7 @@ def direct_instead(trial: Trial) -> Judged:
     if trial.predicted.route != "via-cpu":
         return None
     evidence = trial.avoids_uplink
-    if (
-        not evidence
-        and ceiling
-        and trial.rate > ceiling * _SLACK
-        and trial.routing.case.src.uplinks
-    ):
+    if ceiling and trial.rate > ceiling * _SLACK and trial.noted("partitioned-switch"):
         evidence = f"It beats the way through the CPU, {ceiling:.3g} GB/s."
     if not evidence:
         return None
@@ -220,6 +225,19 @@ def slow(trial: Trial) -> Judged:
         "ACS and the IOMMU."
     )
     return Answer(Judgement("slow"), message)
+
+
+@VERDICTS.rule
+def no_route(trial: Trial) -> Judged:
+    """The input was too thin to predict a route, though the measurement may show one."""
+    if trial.predicted.route != "unknown":
+        return None
+    why = trial.predicted.reasons[0].message
+    if evidence := trial.avoids_uplink:
+        return Answer(Judgement("unpredicted", "direct"), f"{why} {evidence} So it is direct.")
+    if trial.looks_staged is False and (evidence := trial.shares_uplink):
+        return Answer(Judgement("unpredicted", "via-cpu"), f"{why} {evidence} So it is redirected.")
+    return Answer(Judgement("unpredicted"), why)
 
 
 @VERDICTS.rule

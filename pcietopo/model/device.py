@@ -35,6 +35,8 @@ class AcsBit(IntFlag):
     DirectTrans = 0x40
 
 
+# What Linux turns on, where the port supports it, as soon as it finds an IOMMU.
+ACS_ISOLATING_BITS = AcsBit.SrcValid | AcsBit.ReqRedir | AcsBit.CmpltRedir | AcsBit.UpstreamFwd
 ACS_REDIRECT_BITS = AcsBit.ReqRedir | AcsBit.CmpltRedir | AcsBit.EgressCtrl
 
 

@@ -10,7 +10,7 @@ import networkx as nx
 
 from pcietopo.output import words
 from pcietopo.output.escape import printable
-from pcietopo.output.outline import Item, outline
+from pcietopo.output.outline import CHIP_KINDS, Item, outline
 from pcietopo.topology.machine import Machine
 
 _FONT = "Helvetica,Arial,sans-serif"
@@ -25,9 +25,7 @@ _FILLS = {
 }
 _ALERT_FILL = "#fbdedb"
 _FABRIC = "nvswitches"
-_BOX_KINDS = ("numa", "switch", "splitter", "chipset", "thunderbolt", "vmd", "pci-bridge")
 _NARROW_STYLE = {"style": "dashed", "color": _NARROW}
-_NVLINK_STYLE = {"color": f"{_NVLINK}:white:{_NVLINK}", "penwidth": "1.6"}
 
 
 def diagram(machine: Machine, graph: "nx.Graph[str]", all_devices: bool) -> str:
@@ -77,10 +75,17 @@ def _thickness(gbs: float | None) -> str:
     return f"{0.8 + 0.75 * math.sqrt(gbs or 0):.1f}"
 
 
+def _nvlink_style(gbs: float | None) -> dict[str, str]:
+    """A double line, whose strands grow more slowly than PCIe's single one."""
+    width = min(0.6 + (gbs or 0) / 40, 2.6)
+    return {"color": f"{_NVLINK}:white:{_NVLINK}", "penwidth": f"{width:.1f}"}
+
+
 class _Drawing:
     def __init__(self, machine: Machine, graph: "nx.Graph[str]") -> None:
         self.machine = machine
         self.graph = graph
+        self.has_dotted_lines = False
         self.dot = graphviz.Graph(
             "pcietopo",
             graph_attr={"rankdir": "LR", "nodesep": "0.18", "ranksep": "1.0", "pad": "0.2"}
@@ -116,16 +121,17 @@ class _Drawing:
             details[0] += f", slot {item.gpu.slot}" if item.gpu.slot else ""
         elif item.kind == "numa":
             title, details = item.name, [words.cpu_name(self.machine) or ""]
-        elif item.kind in _BOX_KINDS:
-            title, details = f"{item.name} {item.kind.replace('-', ' ')}", [item.short]
+        elif item.kind in CHIP_KINDS:
+            title, details = (
+                item.name if item.kind == "thunderbolt" else f"{item.name} {item.kind}",
+                [item.short],
+            )
         else:
             title, details = item.name, [item.short]
         lines = [f"<B>{_text(title)}</B>", *(_font(_text(d), _GREY) for d in details if d)]
         alert = words.state_words(item.gpu) if item.gpu else None
-        if inner := item.attributes.get("inner_acs"):
-            alert = f"{words.ACS_WORDS.get(inner, 'ACS unread')} inside"
-        if alert:
-            lines.append(_font(f"<B>{alert}</B>", _ALERT))
+        alerts = [*([alert] if alert else []), *item.inner_acs_notes]
+        lines += [_font(f"<B>{_text(note)}</B>", _ALERT) for note in alerts]
         lines += self._link_lines(item)
         if item.gpu:
             lines += [_font(note, _NVLINK) for note in words.nvlink_notes(self.graph, item.node)]
@@ -138,8 +144,9 @@ class _Drawing:
             width = port.attributes["max_width"]
             text += f"  empty x{width}" if width else "  empty"
         elif port.kind == "switch-port" and not self.machine.virtual:
-            diverts = state in words.DIVERTING_ACS
-            acs = words.ACS_WORDS[state]
+            diverts, acs = port.diverts, words.ACS_WORDS[state]
+            if state in words.DIVERTING_ACS and not diverts:
+                acs += " (no effect)"
             text += "  " + (
                 _font(f"<B>&#9650; {acs}</B>", _ALERT) if diverts else _font(acs, _GREY)
             )
@@ -158,6 +165,7 @@ class _Drawing:
 
     def _link_style(self, item: Item) -> dict[str, str]:
         if item.link is None:
+            self.has_dotted_lines = True
             return {"style": "dotted"}
         style = {"penwidth": _thickness(item.link["ceiling_gbs"])}
         return style | _NARROW_STYLE if self._is_narrow(item) else style
@@ -167,14 +175,14 @@ class _Drawing:
 
     def add_nvlinks(self) -> None:
         """All NVSwitches are drawn as one box: a line to each would bury the diagram."""
-        to_fabric: dict[str, None] = {}
+        to_fabric: dict[str, float] = {}
         for one, other, edge in self.graph.edges(data=True):
             gpus = [end for end in (one, other) if end in self.machine.gpus]
             if edge["kind"] == "nvlink" and len(gpus) == 1:
-                to_fabric[gpus[0]] = None
+                to_fabric[gpus[0]] = to_fabric.get(gpus[0], 0) + (edge["ceiling_gbs"] or 0)
             elif edge["kind"] == "nvlink":
                 ends = (f"{_name(gpu)}:in:e" for gpu in gpus)
-                self.dot.edge(*ends, constraint="false", **_NVLINK_STYLE)
+                self.dot.edge(*ends, constraint="false", **_nvlink_style(edge["ceiling_gbs"]))
         if to_fabric:
             seen = len(self.machine.nvswitches)
             self.dot.node(
@@ -186,15 +194,15 @@ class _Drawing:
                 color=_NVLINK,
                 height=f"{0.6 * len(to_fabric):.2f}",
             )
-        for gpu in to_fabric:
-            self.dot.edge(f"{_name(gpu)}:in:e", _FABRIC, **_NVLINK_STYLE)
+        for gpu, gbs in to_fabric.items():
+            self.dot.edge(f"{_name(gpu)}:in:e", _FABRIC, **_nvlink_style(gbs))
 
     def add_caption(self, has_gpus: bool) -> None:
         legend = [
             (_font("<B>&#9473;&#9473;&#9473;</B>", _GREY), "PCIe at top speed; thicker is faster"),
             (_font("<B>- - - -</B>", _NARROW), "narrow: x4 or less, or lanes unused"),
             (_font("<B>&#9552;&#9552;&#9552;</B>", _NVLINK), "NVLink"),
-            (_font("<B>&#9650;</B>", _ALERT), "this port sends peer traffic up to the CPU"),
+            (_font("<B>&#9650;</B>", _ALERT), "ACS can divert peer traffic at this port"),
         ]
         keys = [f'<TD>{key}</TD><TD ALIGN="LEFT">{_font(text, _INK)}</TD>' for key, text in legend]
         rows = [
@@ -202,6 +210,8 @@ class _Drawing:
             *map("".join, (keys[:2], keys[2:])),
         ]
         notes = words.provisos(self.machine)
+        if self.has_dotted_lines:
+            notes.append("A dotted line has no link of its own.")
         if self.machine.virtual:
             notes.append("A guest: the hypervisor invented this tree.")
         if not has_gpus:

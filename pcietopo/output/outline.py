@@ -1,5 +1,6 @@
 """The graph as people see it: chips and cards, each with the port and link that lead to it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,9 +8,13 @@ import networkx as nx
 
 from pcietopo.model.address import address_order, short_address
 from pcietopo.model.results import Gpu
+from pcietopo.output.words import ACS_WORDS, DIVERTING_ACS
 from pcietopo.topology.links import link_shape
 from pcietopo.topology.machine import Machine
+from pcietopo.topology.paths import Endpoint
+from pcietopo.topology.tree import Node
 
+CHIP_KINDS = ("switch", "splitter", "chipset", "thunderbolt")
 _PORT_KINDS = ("root-port", "switch-port")
 # Bridges, interrupt controllers, counters and the like: a server has hundreds.
 _SYSTEM_CLASSES = ("06", "08", "11", "13")
@@ -24,6 +29,8 @@ class Item:
     link: dict[str, Any] | None = None
     children: list["Item"] = field(default_factory=list)
     hidden_functions: int = 0
+    is_turn: bool = False
+    """For a switch port: whether a GPU's traffic with some peer would turn around at it."""
 
     @property
     def kind(self) -> str:
@@ -78,6 +85,18 @@ class Item:
         best = (self.link["target_gen"] or self.link["top_gen"]) if self.link else None
         return gen if gen != best else None
 
+    @property
+    def diverts(self) -> bool:
+        """Whether this port's ACS can change a route. Elsewhere a redirect is harmless."""
+        return self.is_turn and self.attributes["acs"] in DIVERTING_ACS
+
+    @property
+    def inner_acs_notes(self) -> list[str]:
+        ports: dict[str | None, list[str]] = {}
+        for address, state in self.attributes.get("inner_acs", {}).items():
+            ports.setdefault(state, []).append(short_address(address))
+        return [f"{ACS_WORDS[state]} inside, at {' '.join(at)}" for state, at in ports.items()]
+
     def leads_to_gpu(self) -> bool:
         return self.gpu is not None or any(child.leads_to_gpu() for child in self.children)
 
@@ -90,7 +109,7 @@ def outline(machine: Machine, graph: "nx.Graph[str]", all_devices: bool) -> list
         below.setdefault(graph.nodes[node]["parent"], []).append(node)
 
     def items(node: str, port: Item | None, link: dict[str, Any] | None) -> list[Item]:
-        item = Item(node, graph.nodes[node], gpus.get(node), port, link)
+        item = Item(node, graph.nodes[node], gpus.get(node), port, link, is_turn=node in turns)
         # Host bridges and risers get no place of their own, and a port is drawn with its chip.
         above = graph.nodes[item.attributes["parent"]] if item.attributes["parent"] else None
         chip_port = (
@@ -101,13 +120,42 @@ def outline(machine: Machine, graph: "nx.Graph[str]", all_devices: bool) -> list
             edge = graph.edges[node, child]
             next_port = item if chip_port else port if item.kind == "riser" else None
             item.children += items(child, next_port, edge if edge["kind"] == "pcie" else None)
+        if item.kind in _PORT_KINDS:
+            item.children = _nest_functions(item.children)
         if passes_through and item.children:
             return item.children
         return [item]
 
+    turns = _turn_ports(machine)
     tops = [item for node in below.get(None, ()) for item in items(node, None, None)]
     tops.sort(key=lambda item: (item.kind != "numa", address_order(item.node)))
     return _fold_system_functions(tops) if all_devices else _prune(tops)
+
+
+def _turn_ports(machine: Machine) -> set[str]:
+    def ports_above(ends: Iterable[Endpoint]) -> set[Node]:
+        return {node for end in ends for node in end.node.chain if node.role == "downstream"}
+
+    to_gpus = ports_above(machine.gpus.values())
+    to_peers = to_gpus | ports_above(machine.nics.values())
+    return {
+        port.address
+        for port in to_peers
+        for other in (port.parent.children if port.parent else ())
+        if other is not port and other in (to_peers if port in to_gpus else to_gpus)
+    }
+
+
+def _nest_functions(items: list[Item]) -> list[Item]:
+    """A card's functions share one link, so the lesser ones hang from the main one."""
+    main = next((item for item in items if item.kind != "device"), items[0] if items else None)
+    if main is None or main.kind not in ("gpu", "nic", "nvme", "device"):
+        return items
+    lesser = [item for item in items if item is not main and item.kind in ("device", "nic")]
+    for item in lesser:
+        item.port = item.link = None
+    main.children += lesser
+    return [item for item in items if all(item is not other for other in lesser)]
 
 
 def _prune(items: list[Item]) -> list[Item]:

@@ -8,14 +8,13 @@ from rich.text import Text
 
 from pcietopo.model.results import Pair
 from pcietopo.output import words
-from pcietopo.output.outline import Item, outline
+from pcietopo.output.outline import CHIP_KINDS, Item, outline
 from pcietopo.output.summary import summarise
 from pcietopo.output.terminal import plain, say
 from pcietopo.topology.links import link_shape
 from pcietopo.topology.machine import Machine
 
 _KIND_WORDS = {"nic": "NIC", "nvme": "NVMe", "nvswitch": "NVSwitch", "pci-bridge": "PCI bridge"}
-_CHIP_KINDS = ("switch", "splitter", "chipset", "thunderbolt")
 _GUIDES = ("├─ ", "└─ ", "│  ")
 _ASCII_GUIDES = ("+- ", "`- ", "|  ")
 
@@ -89,7 +88,7 @@ class _TreePrinter:
             parts += [plain(item.short), plain(words.short_name(item.name), "bold")]
         elif item.kind == "numa":
             parts.append(plain(self._numa_title(item), "bold"))
-        elif item.kind in _CHIP_KINDS:
+        elif item.kind in CHIP_KINDS:
             parts += [plain(item.kind, "bold blue"), plain(item.short), plain(item.name)]
         elif item.kind in ("root-port", "switch-port"):
             parts.append(plain(f"{item.kind.replace('-', ' ')} {item.short}"))
@@ -117,7 +116,9 @@ class _TreePrinter:
         notes += self._port_notes(item)
         notes += [plain(note, "yellow") for note in item.link_notes]
         if item.slowed_to and not item.gpu:
-            notes.append(plain(f"now Gen{item.slowed_to}", "dim"))
+            notes.append(
+                plain(f"now Gen{item.slowed_to}", "yellow" if item.leads_to_gpu() else "dim")
+            )
         if item.gpu:
             notes += [plain(note, "green") for note in words.nvlink_notes(self.graph, item.node)]
         return notes
@@ -127,13 +128,14 @@ class _TreePrinter:
         if item.kind in ("root-port", "switch-port") and not item.children:
             gen, width = item.attributes["max_gen"], item.attributes["max_width"]
             notes.append(plain(f"empty, {link_shape(gen, width)}" if width else "empty", "dim"))
-        if inner := item.attributes.get("inner_acs"):
-            notes.append(plain(f"{words.ACS_WORDS.get(inner, 'ACS unread')} inside", "yellow"))
+        notes += [plain(note, "yellow") for note in item.inner_acs_notes]
         # A root port's ACS never decides a route, so it would only alarm.
         if item.port and item.port.kind == "switch-port" and not self.machine.virtual:
             state = item.port.attributes["acs"]
-            if state in words.DIVERTING_ACS:
+            if item.port.diverts:
                 notes.append(plain(f"{words.ACS_WORDS[state]} at {item.port.short}", "red"))
+            elif state in words.DIVERTING_ACS:
+                notes.append(plain(f"{words.ACS_WORDS[state]} (no effect)", "dim"))
             elif item.leads_to_gpu() or item.kind in ("nic", "nvme"):
                 notes.append(plain(words.ACS_WORDS[state], "dim"))
         return notes

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from pcietopo.hardware.ids import ATI
 from pcietopo.model.address import short_address
 from pcietopo.model.results import Pair
 from pcietopo.output.words import count, rate, rate_span, short_name
@@ -69,7 +70,7 @@ def _host_link(machine: Machine) -> str | None:
 def _advice(machine: Machine, pairs: Sequence[Pair]) -> str | None:
     """The one thing most worth knowing."""
     if lost := [str(gpu.index) for gpu in machine.records if gpu.state == "lost"]:
-        return f"GPU {' and '.join(lost)} fell off the bus: check power, riser and the kernel log."
+        return f"GPU {', '.join(lost)} fell off the bus: check power, riser and the kernel log."
     if any("iommu-translating" in pair.risks for pair in pairs):
         return "The IOMMU is translating, which can hang or corrupt peer copies: try iommu=pt."
     redirected = [p for p in pairs if p.route == "via-cpu" and p.pcie_route == "redirected"]
@@ -82,7 +83,8 @@ def _advice(machine: Machine, pairs: Sequence[Pair]) -> str | None:
     if any(pair.route == "unknown" and pair.reasons[0].rule == "acs-unread" for pair in pairs):
         return "Same switch: direct unless ACS redirects, and ACS could not be read."
     if any(reason.rule == "fabric-unread" for pair in pairs for reason in pair.reasons):
-        return "If NVLink or xGMI joins them, which was not read, copies take that instead."
+        fabric = "xGMI" if all(gpu.vendor_id == ATI for gpu in machine.records) else "NVLink"
+        return f"If {fabric} joins them, which was not read, copies take that instead."
     ceilings = {gpu.index: gpu.host_ceiling_gbs for gpu in machine.records if gpu.host_ceiling_gbs}
     if ceilings and min(ceilings.values()) < max(ceilings.values()):
         slowest = [index for index, gbs in ceilings.items() if gbs == min(ceilings.values())]

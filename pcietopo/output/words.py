@@ -63,7 +63,7 @@ def nvlink_notes(graph: "nx.Graph[str]", gpu: str) -> list[str]:
             peers_by_links.setdefault(edge["links"], []).append(str(graph.nodes[remote]["index"]))
         elif edge["kind"] == "nvlink":
             to_switches.append(edge["links"] or 0)
-    notes = [f"NVLink x{n} to GPU {', '.join(peers)}" for n, peers in peers_by_links.items()]
+    notes = [f"NVLink x{n} to GPU {'/'.join(peers)}" for n, peers in peers_by_links.items()]
     if to_switches:
         total = sum(to_switches)
         notes.append(f"NVLink x{total} to NVSwitch" if total else "likely on NVSwitch")

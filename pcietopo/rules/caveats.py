@@ -151,3 +151,33 @@ def partitioned_switch(routing: Routing) -> Caveat:
         "inside it, which only a measurement shows."
     )
     return Answer(None, message, False)
+
+
+@CAVEATS.rule
+def other_driver(routing: Routing) -> Caveat:
+    """Predictions are for the vendor's compute driver on this machine."""
+    for end in routing.case.ends:
+        if (driver := end.node.device.driver) in ("vfio-pci", "pci-stub", "nouveau"):
+            message = (
+                f"{routing.case.title(end)} is bound to {driver}. This route is for the vendor's "
+                "driver here; a guest's traffic follows the guest's own rules."
+            )
+            return Answer(None, message, False)
+    return None
+
+
+@CAVEATS.rule
+def uplink_slowed(routing: Routing) -> Caveat:
+    """GPUs slow their own links when idle. Switches and chipsets seldom do."""
+    case = routing.case
+    crossed = case.direct_links if routing.route == "direct" else case.cpu_links
+    if routing.route not in ("direct", "via-cpu", "staged"):
+        return None
+    for link in (*case.src.uplinks, *case.dst.uplinks):
+        if link.gen and link.best_gen and link.gen < link.best_gen and link in (crossed or ()):
+            message = (
+                f"The uplink {link.short_description} is at Gen{link.gen} now. If it stays there "
+                "under load, expect less."
+            )
+            return Answer("uplink-slowed", message)
+    return None

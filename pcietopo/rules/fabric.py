@@ -5,9 +5,10 @@ from typing import Literal
 
 from pcietopo.hardware.gpu_models import find_model, find_nvidia_chip
 from pcietopo.hardware.ids import NVIDIA
+from pcietopo.model.snapshot import NvLink
 from pcietopo.rules.case import Case
 from pcietopo.rules.engine import Answer, Question
-from pcietopo.topology.nvlink import FABRIC, Bond, bond
+from pcietopo.topology.nvlink import FABRIC, UNTRACED, Bond, bond, may_use_nvswitch
 from pcietopo.topology.paths import Endpoint
 
 
@@ -36,13 +37,19 @@ def nvlink(case: Case) -> Joined:
 @FABRICS.rule
 def nvswitch(case: Case) -> Joined:
     """Both have active NVLinks to NVSwitches, and one machine's NVSwitches are one fabric."""
-    bonds = [_links_to_switches(case, end) for end in case.ends]
-    if not all(found.count for found in bonds):
+    links = [_links_to_switches(case, end) for end in case.ends]
+    if not all(links):
         return None
-    fewest = min(bonds, key=lambda found: found.count)
+    fewest = bond(case.src.node.device, min(links, key=len))
+    seen = all(
+        link.remote_kind == "switch" or link.remote in case.machine.nvswitches
+        for link in (*links[0], *links[1])
+    )
+    far_end = "NVSwitches" if seen else "unseen ends, taken for NVSwitches"
     return Answer(
         Fabric("nvlink", fewest, links_read=True, switched=True),
-        f"Each has at least {fewest.count} active NVLinks to NVSwitches, shared by all its peers.",
+        f"Each has at least {fewest.count} active NVLinks to {far_end}, shared by all its peers.",
+        seen,
     )
 
 
@@ -51,7 +58,7 @@ def nvswitch_visible(case: Case) -> Joined:
     """With no driver data, NVSwitches on the PCI bus stand for links to them."""
     if not case.machine.nvswitches or not links_unread(case):
         return None
-    if not all(_may_use_nvswitch(end) for end in case.ends):
+    if not all(may_use_nvswitch(end.node.device) for end in case.ends):
         return None
     return Answer(
         Fabric("nvlink", _usual_bond(case), links_read=False, switched=True),
@@ -76,31 +83,26 @@ def built_in_fabric(case: Case) -> Joined:
     )
 
 
+@FABRICS.rule
+def nvlink_allowed(case: Case) -> Joined:
+    """The links could not be traced, but the driver says that the pair can use NVLink."""
+    if not links_unread(case) or case.driver_answer is None or case.driver_answer.nvlink != "ok":
+        return None
+    message = "The driver allows them NVLink. The links themselves could not be traced."
+    return Answer(Fabric("nvlink", None, links_read=False), message, False)
+
+
 def links_unread(case: Case) -> bool:
     """Whether a fabric could join the pair unseen. One GPU known to have no links rules it out."""
-    known = case.machine.nvlinks
-    return (
-        case.between_gpus
-        and any(end.address not in known for end in case.ends)
-        and all(known.get(end.address, True) for end in case.ends)
-    )
+    known = [case.machine.nvlinks.get(end.address) for end in case.ends]
+    refused = case.driver_answer is not None and case.driver_answer.nvlink not in ("ok", None)
+    untraced = any(links is None or UNTRACED in links for links in known)
+    return case.between_gpus and untraced and {} not in known and not refused
 
 
-def _links_to_switches(case: Case, end: Endpoint) -> Bond:
+def _links_to_switches(case: Case, end: Endpoint) -> list[NvLink]:
     by_remote = case.machine.nvlinks.get(end.address, {})
-    switches = (FABRIC, *case.machine.nvswitches)
-    return bond(end.node.device, [link for name in switches for link in by_remote.get(name, ())])
-
-
-def _may_use_nvswitch(end: Endpoint) -> bool:
-    """A display card in the same box is not on the fabric."""
-    device = end.node.device
-    if model := find_model(device):
-        return model.links is not None
-    chip = find_nvidia_chip(device)
-    return (
-        chip.datacentre_only if chip else device.vendor_id == NVIDIA and device.class_id == "0302"
-    )
+    return [link for name in (FABRIC, *case.machine.nvswitches) for link in by_remote.get(name, ())]
 
 
 def _usual_bond(case: Case) -> Bond | None:

@@ -51,8 +51,11 @@ class Routing:
     @property
     def reasons(self) -> list[Reason]:
         """The deciding ones, then the wiring, which always has something to say."""
-        fired = (*self.deciding, self.wiring)
-        return list({answer.reason.rule: answer.reason for answer in fired}.values())
+        reasons = [answer.reason for answer in self.deciding]
+        wiring = self.wiring.reason
+        if wiring not in reasons:
+            reasons.append(Reason(rule=wiring.rule, message=f"By wiring alone: {wiring.message}"))
+        return reasons
 
     def _decide(self) -> tuple[Route, list[Fired[object]]]:
         if lost := OVERRIDES.first_answer(self.case):

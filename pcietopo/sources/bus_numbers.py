@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from pcietopo.hardware.chips import find_chip
+from pcietopo.hardware.ids import CPU_VENDORS
 from pcietopo.model.address import bus_of, domain_of
 from pcietopo.model.device import Device
 
@@ -45,8 +46,10 @@ def _belongs_on_root_bus(device: Device) -> bool:
         return True
     # Without root, lspci prints bus numbers but no port types.
     chip = find_chip(device)
+    may_be_root_port = device.vendor_id in CPU_VENDORS or "Root" in (device.name or "")
     is_known_switch = chip is not None and chip.hidden_link is None
-    return device.port_type is None and device.secondary_bus is not None and not is_known_switch
+    has_bus = device.port_type is None and device.secondary_bus is not None
+    return has_bus and may_be_root_port and not is_known_switch
 
 
 def _only_vmd(devices: Sequence[Device]) -> str | None:

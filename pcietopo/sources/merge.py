@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from pcietopo.errors import InputError
-from pcietopo.model.address import address_order
+from pcietopo.model.address import address_order, short_address
 from pcietopo.model.device import Device, LinkEnd
-from pcietopo.model.record import Record
+from pcietopo.model.record import Missing, Record
 from pcietopo.model.snapshot import Cpu, Host, Snapshot
 
 R = TypeVar("R", bound=Record)
@@ -38,19 +38,31 @@ def merge(inputs: Sequence[tuple[str, Snapshot]]) -> Snapshot:
     devices: dict[str, Device] = {}
     first_seen_in: dict[str, str] = {}
     merged = Snapshot()
+    changed_acs = []
     for name, snapshot in inputs:
         merged = fill_in(merged, snapshot)
         for device in snapshot.devices:
             if known := devices.get(device.address):
                 _refuse_other_machine(known, first_seen_in[device.address], device, name)
+                if known.acs and device.acs and known.acs.control != device.acs.control:
+                    changed_acs.append(short_address(device.address))
             devices[device.address] = fill_in(known, device) if known else device
             first_seen_in.setdefault(device.address, name)
     snapshots = [snapshot for _, snapshot in inputs]
+    missing = [gap for snapshot in snapshots for gap in snapshot.missing]
+    if changed_acs:
+        missing.append(
+            Missing(
+                what=f"which ACS settings of {', '.join(dict.fromkeys(changed_acs))} are in force: "
+                "they are listed twice and differ, and the first was used",
+                remedy="give the later listing alone",
+            )
+        )
     return merged.model_copy(
         update={
             "devices": tuple(devices[a] for a in sorted(devices, key=address_order)),
             "driver_gpus": next((s.driver_gpus for s in snapshots if s.driver_gpus), ()),
-            "missing": tuple(dict.fromkeys(gap for s in snapshots for gap in s.missing)),
+            "missing": tuple(dict.fromkeys(missing)),
             "modelled": any(snapshot.modelled for snapshot in snapshots),
         }
     )

@@ -1,21 +1,26 @@
 """The snapshot file: versioned JSON."""
 
 import json
+import re
 
 from pydantic import ValidationError
 
 from pcietopo.errors import InputError
 from pcietopo.model.snapshot import SNAPSHOT_FORMAT, SNAPSHOT_VERSION, Snapshot
 
+# With the fence or the prose of a forum post around it, too.
+_START = re.compile(rf'\A\s*{{|{{(?=[^{{}}]{{0,500}}"format": ?"{SNAPSHOT_FORMAT}")')
+
 
 def looks_like_json(text: str) -> bool:
-    return text.lstrip().startswith("{")
+    return _START.search(text) is not None
 
 
 def parse_snapshot(text: str, name: str) -> Snapshot:
     again = "Save it again with `pcietopo snapshot -o FILE`."
+    start = _START.search(text)
     try:
-        document = json.loads(text)
+        document, _ = json.JSONDecoder().raw_decode(text, start.end() - 1 if start else 0)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{name}: damaged JSON ({error}). {again}") from error
     if document.get("format") != SNAPSHOT_FORMAT:

@@ -23,7 +23,6 @@ _IOMMU_MODES: dict[str, IommuMode] = {
     "identity": "pt",
     "DMA": "on",
     "DMA-FQ": "on",
-    "unmanaged": "on",
 }
 _RESOURCE_IO, _RESOURCE_PREFETCH, _RESOURCE_UNSET = 0x100, 0x2000, 0x20000000
 

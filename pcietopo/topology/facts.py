@@ -1,13 +1,10 @@
 """The functions that the tree is built from: as read, joined with the driver's, and as assumed."""
 
 from pcietopo.model.assumptions import Assumptions
-from pcietopo.model.device import ACS_REDIRECT_BITS, Acs, AcsBit, Device
+from pcietopo.model.device import ACS_ISOLATING_BITS, ACS_REDIRECT_BITS, Acs, Device
 from pcietopo.model.snapshot import DriverGpu, Snapshot
 from pcietopo.sources.merge import fill_in
 from pcietopo.topology.tree import Node
-
-# What Linux turns on, where the port supports it, as soon as it finds an IOMMU.
-_LINUX_ACS = AcsBit.SrcValid | AcsBit.ReqRedir | AcsBit.CmpltRedir | AcsBit.UpstreamFwd
 
 
 def join_driver_facts(snapshot: Snapshot) -> list[Device]:
@@ -42,8 +39,10 @@ def apply_assumptions(node: Node, assumptions: Assumptions) -> None:
 
 
 def _assumed_acs(node: Node, redirect: bool) -> Acs:
-    acs = node.device.acs or Acs(capability=_LINUX_ACS.value if node.is_port else 0, control=0)
+    acs = node.device.acs or Acs(
+        capability=ACS_ISOLATING_BITS.value if node.is_port else 0, control=0
+    )
     control = acs.control & ~ACS_REDIRECT_BITS.value
     if redirect:
-        control |= acs.capability & _LINUX_ACS.value
+        control |= acs.capability & ACS_ISOLATING_BITS.value
     return Acs(capability=acs.capability, control=control)

@@ -7,6 +7,7 @@ from pcietopo.hardware.ids import NVIDIA
 from pcietopo.model.device import AcsBit
 from pcietopo.model.record import Missing
 from pcietopo.topology.machine import Machine
+from pcietopo.topology.nvlink import UNTRACED
 from pcietopo.topology.paths import Endpoint
 from pcietopo.topology.tree import Node
 
@@ -139,15 +140,21 @@ def _iommu(machine: Machine) -> Iterator[Missing]:
         scanned = machine.snapshot.taken_at is not None
         yield Missing(
             what="the IOMMU mode",
-            remedy=("see `sudo dmesg | grep -i iommu`, then" if scanned else f"{_SCAN_THERE}, or")
+            remedy=("read `sudo dmesg | grep -i iommu`, then" if scanned else f"{_SCAN_THERE}, or")
             + " give --assume iommu=off, pt or on",
         )
+
+
+def _answered(machine: Machine, address: str) -> bool:
+    gpu, links = machine.driver.get(address), machine.nvlinks.get(address)
+    traced = links is not None and UNTRACED not in links
+    return gpu is not None and (gpu.lost or (traced and bool(gpu.peers)))
 
 
 def _driver(machine: Machine) -> Iterator[Missing]:
     # A scan has already said why the driver was silent.
     explained = any("NVML" in gap.what for gap in machine.snapshot.missing)
-    silent = [gpu.node.device for a, gpu in machine.gpus.items() if a not in machine.driver]
+    silent = [gpu.node.device for a, gpu in machine.gpus.items() if not _answered(machine, a)]
     if len(machine.gpus) < 2 or machine.assumptions.choice("p2p"):
         return
     if not explained and any(device.vendor_id == NVIDIA for device in silent):
@@ -158,5 +165,5 @@ def _driver(machine: Machine) -> Iterator[Missing]:
     if any(device.vendor_id != NVIDIA for device in silent):
         yield Missing(
             what="the driver's answers on P2P and GPU fabrics: only NVIDIA's driver is asked",
-            remedy="see the vendor's tool, such as `amd-smi topology`; give --assume p2p=on or off",
+            remedy="ask the vendor's tool, such as `amd-smi topology`, and give --assume p2p=",
         )

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable
 
+from pcietopo.hardware.chips import NVSWITCH
 from pcietopo.hardware.classes import is_gpu
 from pcietopo.hardware.gpu_models import find_model, product_name
 from pcietopo.hardware.ids import BRANDS
@@ -29,7 +30,8 @@ def is_virtual_function(node: Node) -> bool:
     device = node.device
     if device.virtual_function is not None:
         return device.virtual_function
-    if node.parent is None or not node.parent.is_port or devfn_of(node.address) == "00.0":
+    first = node.parent.children[0] if node.parent and node.parent.is_port else node
+    if first is node or devfn_of(first.address) != "00.0":
         return False
     # lspci's text does not say. But they have no BARs of their own, and a card has one GPU.
     return bool(device.bar_registers_zero) or is_gpu(device) or "Virtual Fun" in (device.name or "")
@@ -43,6 +45,8 @@ def device_name(device: Device, driver: DriverGpu | None = None) -> str:
     # Old databases know a new card by its chip alone, such as "GH100".
     name = model.name if model and "[" not in (device.name or "") else device.name
     brand = BRANDS.get(device.vendor_id or "")
+    if name is None and NVSWITCH.match(device):
+        name = "NVSwitch"
     if name is None:
         return f"{brand or device.vendor_name or 'device'} {device.ids}".removesuffix(" ????:????")
     name = product_name(name) if is_gpu(device) else name

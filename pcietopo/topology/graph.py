@@ -80,7 +80,15 @@ class _Builder:
             return host
         if chipset_id(top) not in self.graph:
             name = top.chip.name if top.chip else "Intel"
-            self._add(chipset_id(top), host, dmi_link(top), kind="chipset", name=name, folded=[])
+            self._add(
+                chipset_id(top),
+                host,
+                dmi_link(top),
+                kind="chipset",
+                name=name,
+                folded=[],
+                inner_acs={},
+            )
         return chipset_id(top)
 
     def add_function(self, node: Node, parent: str | None) -> None:
@@ -92,7 +100,7 @@ class _Builder:
         if inner and parent:
             self.graph.nodes[parent]["folded"] += [node.address, inner[0].address]
             if acs_state(node.device.acs) not in ("direct", "absent"):
-                self.graph.nodes[parent]["inner_acs"] = acs_state(node.device.acs) or "unread"
+                self.graph.nodes[parent]["inner_acs"][node.address] = acs_state(node.device.acs)
             for port in inner[0].children:
                 self.add_function(port, parent)
             return
@@ -112,7 +120,7 @@ class _Builder:
         }
         if node.role == "upstream":
             attributes |= {"name": node.chip.name if node.chip else device_name(device)}
-            attributes["folded"] = []
+            attributes |= {"folded": [], "inner_acs": {}}
         elif node.is_port:
             attributes |= {
                 "acs": acs_state(device.acs),

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pcietopo.hardware.chips import EMULATED
+from pcietopo.hardware.chips import is_emulated
 from pcietopo.hardware.classes import is_gpu
 from pcietopo.hardware.platforms import SOCKET_MARKERS, Platform
 from pcietopo.model.address import bus_of
@@ -15,7 +15,7 @@ _VIRTIO = "1af4"
 
 def is_guest(host: Host, devices: Sequence[Device], platform: Platform | None) -> bool | None:
     """A hypervisor can hide its CPU flag, so emulated devices count as well."""
-    if host.guest or any(ids.match(device) for device in devices for ids in EMULATED):
+    if host.guest or any(map(is_emulated, devices)):
         return True
     if host.guest is False or (platform and platform.ids):
         return False
@@ -30,10 +30,8 @@ class Sockets:
     """Which socket holds a function, from CPU data or else from the root buses."""
 
     def __init__(self, host: Host, roots: Sequence[Node], platform: Platform | None) -> None:
-        markers = sum(any(ids.match(node.device) for ids in SOCKET_MARKERS) for node in roots)
-        single = 1 if platform and platform.single_socket else None
-        self.count = host.cpu.sockets or markers or single
         self._numa_of_bus = _numa_of_buses(roots)
+        self.count = host.cpu.sockets or self._count_sockets(roots, platform)
         self._socket_of_numa = {
             node.id: node.socket for node in host.numa_nodes or () if node.socket is not None
         } or self._one_node_per_socket(roots)
@@ -60,6 +58,18 @@ class Sockets:
         # With memory interleaving, one NUMA node spans every socket.
         several_nodes = len(set(self._numa_of_bus.values())) > 1
         return True if several_nodes and numa[0] is not None and numa[0] == numa[1] else None
+
+    def _count_sockets(self, roots: Sequence[Node], platform: Platform | None) -> int | None:
+        if platform and platform.single_socket:
+            return 1
+        markers = sum(any(ids.match(node.device) for ids in SOCKET_MARKERS) for node in roots)
+        # A dump that is cut short or filtered can lose the second socket's marker. AMD keeps
+        # that socket's functions at 00:19; on Intel a second NUMA node is the only sign.
+        if platform and platform.vendor == "amd":
+            doubt = any(node.address.startswith("0000:00:19.") for node in roots)
+        else:
+            doubt = len(set(self._numa_of_bus.values())) > 1
+        return None if markers == 0 or (markers == 1 and doubt) else markers
 
     def _one_node_per_socket(self, roots: Sequence[Node]) -> dict[int, int]:
         """The last root bus is on the last socket, so its NUMA node gives the count of nodes."""

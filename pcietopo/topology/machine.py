@@ -1,6 +1,7 @@
 """One machine, worked out: the internal model that rules, the graph and verification share."""
 
 import re
+from dataclasses import replace
 from functools import cached_property
 
 from pcietopo.errors import UsageError
@@ -51,6 +52,9 @@ class Machine:
             self.find(name).address: Riser(width=width, source="declared")
             for name, width in assumptions.risers
         }
+        for address, riser in self._declared_risers.items():
+            gpu = self.gpus[address]
+            gpu.link = replace(gpu.link, width=min(gpu.link.width or riser.width, riser.width))
 
     @cached_property
     def nics(self) -> dict[str, Endpoint]:
@@ -65,7 +69,7 @@ class Machine:
     def nvlinks(self) -> dict[str, dict[str, list[NvLink]]]:
         """For each GPU whose NVLinks were read, the active ones by far end."""
         return {
-            address: links_by_remote(gpu, self.gpus, self.nvswitches)
+            address: links_by_remote(self.nodes[address].device, gpu, self.gpus, self.nvswitches)
             for address, gpu in self.driver.items()
             if gpu.nvlinks is not None and address in self.gpus
         }

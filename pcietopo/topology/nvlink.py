@@ -4,13 +4,16 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from pcietopo.hardware.gpu_models import find_nvidia_chip
+from pcietopo.hardware.gpu_models import find_model, find_nvidia_chip
+from pcietopo.hardware.ids import NVIDIA
 from pcietopo.model.device import Device
 from pcietopo.model.rates import nvlink_rate
 from pcietopo.model.snapshot import DriverGpu, NvLink
 
 FABRIC = "nvswitch:fabric"
 """Stands for NVSwitches that are not on the PCI bus, and for all of them together."""
+UNTRACED = "untraced"
+"""Stands for a far end that the driver did not name."""
 
 
 @dataclass(frozen=True)
@@ -31,9 +34,9 @@ def bond(device: Device, links: Collection[NvLink]) -> Bond:
 
 
 def links_by_remote(
-    gpu: DriverGpu, gpus: Collection[str], nvswitches: Collection[str]
+    device: Device, gpu: DriverGpu, gpus: Collection[str], nvswitches: Collection[str]
 ) -> dict[str, list[NvLink]]:
-    """Active links by far end: a GPU's address, an NVSwitch's, or ``FABRIC``."""
+    """Active links by far end: a GPU's address, an NVSwitch's, ``FABRIC`` or ``UNTRACED``."""
     found = defaultdict(list)
     for link in gpu.nvlinks or ():
         if not link.active or link.remote_kind == "cpu":
@@ -41,7 +44,18 @@ def links_by_remote(
         remote = link.remote or ""
         if remote in nvswitches or (remote in gpus and link.remote_kind != "switch"):
             found[remote].append(link)
-        elif link.remote_kind != "gpu":
+        elif link.remote_kind == "switch" or (not link.remote_kind and may_use_nvswitch(device)):
             # Like NCCL, take a far end that cannot be seen for an NVSwitch.
             found[FABRIC].append(link)
+        else:
+            found[UNTRACED].append(link)
     return dict(found)
+
+
+def may_use_nvswitch(device: Device) -> bool:
+    """A display card in the same box is not on the fabric."""
+    if model := find_model(device):
+        return model.links is not None
+    if chip := find_nvidia_chip(device):
+        return chip.datacentre_only
+    return device.vendor_id == NVIDIA and device.class_id == "0302"

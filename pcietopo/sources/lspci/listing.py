@@ -18,6 +18,7 @@ _HEADING = re.compile(rf"(?:{_ADDRESS}/)*({_ADDRESS})\s+([A-Za-z0-9][^:]{{2,80}}
 _HEX_ROW = re.compile(r"([0-9a-f]{1,2}0):((?:\s+[0-9a-f]{2}){16})")
 # A prompt or a fence ends one command's output; the next may be a grep with no headings.
 _END_OF_OUTPUT = re.compile(r"```|--$|[$#] |\S+@\S+[$#] |\[\S+@.*][$#] ")
+_ELISION = re.compile(r"\.\.\.|\u2026|\bsnip|\btruncated\b", re.IGNORECASE)
 _LONGEST_LINE = 1000
 
 
@@ -29,49 +30,69 @@ class _Entry:
     lines: list[str] = field(default_factory=list)
     config: bytearray = field(default_factory=bytearray)
     ended: bool = False
-    """Whether anything shows that lspci finished printing this function."""
+    """Whether a blank line follows, as when lspci has finished with a function."""
+
+    @property
+    def has_last_lines(self) -> bool:
+        """lspci prints the driver and the hex after every capability."""
+        return bool(self.config) or any(line.startswith("Kernel ") for line in self.lines)
 
 
 def parse_listing(lines: Sequence[str]) -> list[Device]:
     entries = list(_entries(lines))
+    headings = [_heading(entry) for entry in entries]
     extended_visible = any(has_extended_capabilities(entry.lines) for entry in entries)
-    return [_device(entry, extended_visible) for entry in entries]
+    bridges_have_drivers = any(
+        entry.has_last_lines for entry, h in zip(entries, headings, strict=True) if h.is_bridge
+    )
+    # Where grep kept some headings only, a line may belong to a function whose heading is gone.
+    all_headings = any(not h.is_bridge and (h.class_id or "")[:2] != "03" for h in headings)
+    devices = []
+    for entry, heading in zip(entries, headings, strict=True):
+        whole = entry.has_last_lines or (
+            entry.ended and not (heading.is_bridge and bridges_have_drivers)
+        )
+        whole = whole and not any(map(_ELISION.search, entry.lines))
+        verbose = parse_verbose(heading, entry.lines, whole and extended_visible, all_headings)
+        devices.append(_with_hex(verbose, bytes(entry.config)))
+    return devices
 
 
 def _entries(lines: Sequence[str]) -> Iterator[_Entry]:
     entry = None
-    for raw in lines:
+    # Text after the last newline is no blank line.
+    for raw in lines if lines[-1] else lines[:-1]:
         line = raw[:_LONGEST_LINE].strip()
         if entry and (row := _HEX_ROW.fullmatch(line)):
             # After a gap, later rows would be read at the wrong offsets.
             if int(row[1], 16) == len(entry.config):
                 entry.config += bytes.fromhex("".join(row[2].split()))
-            entry.ended = True
         elif heading := _HEADING.fullmatch(line):
-            if entry:
-                entry.ended = True
             address = parse_address(heading[1])
             assert address is not None
             entry = _Entry(address, " ".join(heading[2].split()), heading[3])
             yield entry
         elif _END_OF_OUTPUT.match(line):
             entry = None
-        elif entry and line and not entry.config:
+        elif entry and not line:
+            entry.ended = True
+        elif entry and not entry.config:
             entry.lines.append(" ".join(line.split()))
-            entry.ended |= line.startswith(("Kernel driver", "Kernel modules"))
 
 
-def _device(entry: _Entry, extended_visible: bool) -> Device:
+def _heading(entry: _Entry) -> Device:
     heading = Device.model_validate(
         {"address": entry.address, "class_id": parse_class(entry.class_text)}
         | parse_description(entry.description)
     )
     # A dead function's revision reads ff. Some Radeons truly have that one, but no NVIDIA card.
     if "(rev ff)" in entry.description and heading.vendor_id == NVIDIA:
-        heading = heading.model_copy(update={"responds": False})
-    verbose = parse_verbose(heading, entry.lines, entry.ended and extended_visible)
-    config = bytes(entry.config)
-    decoded = decode_config(entry.address, lambda offset, size: config[offset : offset + size])
+        return heading.model_copy(update={"responds": False})
+    return heading
+
+
+def _with_hex(verbose: Device, config: bytes) -> Device:
+    decoded = decode_config(verbose.address, lambda offset, size: config[offset : offset + size])
     # The registers are the source of what the text says, so they win.
     device = fill_in(decoded, verbose)
     if device.virtual_function is None and device.memory_enabled:

@@ -6,6 +6,7 @@ from typing import Any
 
 from pcietopo.hardware.chips import WIDE_ACS_REGISTERS
 from pcietopo.model.device import (
+    ACS_ISOLATING_BITS,
     NO_ACS,
     Acs,
     AcsBit,
@@ -68,6 +69,8 @@ class _Text:
 
     def __init__(self, lines: Sequence[str]) -> None:
         self.all = "\n".join(lines)
+        # A listing cut down by grep lacks the status line, and perhaps capabilities too.
+        self.is_unfiltered = self.find("^(Status: Cap|Flags: )") is not None
 
     def find(self, pattern: str) -> str | None:
         match = re.search(pattern, self.all, re.MULTILINE | re.ASCII)
@@ -85,14 +88,19 @@ class _Text:
         return generation_of(self.find(rf"{before}([\d.]+GT/s)"))
 
 
-def parse_verbose(heading: Device, lines: Sequence[str], absence_counts: bool) -> Device:
-    """``absence_counts`` says that a capability which is not listed is truly absent."""
+def parse_verbose(
+    heading: Device, lines: Sequence[str], absence_counts: bool, all_headings: bool
+) -> Device:
+    """``absence_counts`` says that a capability which is not listed is truly absent, and
+    ``all_headings`` that the listing lost no function's heading to a filter."""
     if not lines:
         return heading
     text = _Text(lines)
     if "Unknown header type 7f" in text.all:
         return heading.model_copy(update={"responds": False, "driver": _driver(text)})
-    facts = _header(text) | _bars(text) | _express(text) | _extended(text, heading, absence_counts)
+    facts = _header(text) | _bars(text) | _express(text) | _extended(text, absence_counts)
+    if not WIDE_ACS_REGISTERS.match(heading) and _acs_is_own(text, all_headings):
+        facts["acs"] = _acs(text)
     return Device.model_validate(dict(heading) | {k: v for k, v in facts.items() if v is not None})
 
 
@@ -182,27 +190,24 @@ def _atomics(text: _Text) -> Atomics | None:
     )
 
 
-def _extended(text: _Text, device: Device, absence_counts: bool) -> dict[str, Any]:
+def _extended(text: _Text, absence_counts: bool) -> dict[str, Any]:
     facts: dict[str, Any] = {
         "serial": text.find(r"Device Serial Number ((?:[0-9a-f]{2}-){7}[0-9a-f]{2})"),
         "aer_correctable_status": _status(text.find("^CESta: (.+)"), _CORRECTABLE_BITS),
         "aer_uncorrectable_status": _status(text.find("^UESta: (.+)"), _UNCORRECTABLE_BITS),
-        "acs": None if WIDE_ACS_REGISTERS.match(device) else _acs(text),
         "ats_enabled": text.flag(r"^ATSCtl: Enable"),
         "resizable_bars": _resizable_bars(text) or None,
     }
     broken = re.search("<access denied>|<chain (broken|looped)>|<unreadable>", text.all)
     has_list = text.flag("^Status: Cap") is False or "Capabilities: [" in text.all
-    # A listing cut down by grep lacks the status line, and perhaps capabilities too.
-    unfiltered = text.find("^(Status: Cap|Flags: )") is not None
-    if absence_counts and has_list and unfiltered and not broken:
+    if absence_counts and has_list and text.is_unfiltered and not broken:
         absent = {
             "acs": ("Access Control Services", NO_ACS),
             "ats_enabled": ("Address Translation Service", False),
             "resizable_bars": ("Resizable BAR", ()),
         }
         for name, (title, value) in absent.items():
-            if facts[name] is None and title not in text.all:
+            if facts.get(name) is None and title not in text.all:
                 facts[name] = value
     return facts
 
@@ -211,6 +216,12 @@ def _status(line: str | None, bits: dict[str, int]) -> int | None:
     if line is None:
         return None
     return sum({1 << bit for name, bit in bits.items() if f"{name}+" in line.split()})
+
+
+def _acs_is_own(text: _Text, all_headings: bool) -> bool:
+    if text.is_unfiltered:
+        return "Access Control Services" in text.all
+    return all_headings and text.all.count("ACSCtl:") == 1
 
 
 def _acs(text: _Text) -> Acs | None:
@@ -224,8 +235,10 @@ def _acs(text: _Text) -> Acs | None:
     # All bits on is what lspci makes of a register that reads all ones.
     if control is None or control == 0x7F:
         return None
-    # Where grep kept only the control line, a bit that is on proves its capability.
-    return Acs(capability=control if capability is None else capability, control=control)
+    if capability is None:
+        # grep kept the control line only. Every port with ACS supports these bits.
+        capability = control | ACS_ISOLATING_BITS.value
+    return Acs(capability=capability, control=control)
 
 
 def _resizable_bars(text: _Text) -> tuple[ResizableBar, ...]:
