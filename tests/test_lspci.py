@@ -249,7 +249,7 @@ def test_an_unlisted_switchs_ports_are_not_taken_for_root_ports(tree, saved):
 
 
 def test_a_guests_gpus_may_sit_at_any_device_number(tree, saved):
-    bridge = device("15ad:0790", "0604", below=[gpu(devfn="01.0"), gpu(devfn="02.0")])
+    bridge = device("15ad:0790", "0604", below=[device("15ad:0774", "0c03"), gpu(), gpu()])
     assert len(pcietopo.load(saved(lspci(tree(bridge), "-tvnn"))).gpus) == 2
 
 

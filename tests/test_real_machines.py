@@ -83,6 +83,10 @@ def test_a_dump_cut_before_the_second_sockets_uncore_does_not_make_it_one_socket
     assert predict(topo, 0, 7).same_socket is None
 
 
+def test_one_devices_numa_node_is_not_lent_to_gpus_that_have_none():
+    assert [gpu.numa_node for gpu in pcietopo.load(dump("lambda-vector-*")).gpus] == [None, None]
+
+
 def test_guest():
     topo = pcietopo.load(dump("qemu-q35-2x-*"))
     assert topo.virtual is True

@@ -31,7 +31,8 @@ def is_virtual_function(node: Node) -> bool:
     if device.virtual_function is not None:
         return device.virtual_function
     first = node.parent.children[0] if node.parent and node.parent.is_port else node
-    if first is node or devfn_of(first.address) != "00.0":
+    same_card = devfn_of(first.address) == "00.0" and first.device.vendor_id == device.vendor_id
+    if first is node or not same_card:
         return False
     # lspci's text does not say. But they have no BARs of their own, and a card has one GPU.
     return bool(device.bar_registers_zero) or is_gpu(device) or "Virtual Fun" in (device.name or "")

@@ -84,7 +84,8 @@ def _numa_of_buses(roots: Sequence[Node]) -> dict[str, int]:
     """A filtered dump may give the NUMA node of one function only. Its root bus shares it."""
     found: dict[str, int] = {}
     for root in roots:
-        for node in walk(root):
+        # Where the port itself was read and has no node, one that a driver set below is no guide.
+        for node in [root] if root.device.responds else walk(root):
             if node.device.numa_node is not None:
                 found.setdefault(bus_of(root.address), node.device.numa_node)
     return found
