@@ -43,6 +43,12 @@ class Trial:
     def rate(self) -> float:
         return self.gbs or 0.0
 
+    @property
+    def is_slow(self) -> bool | None:
+        """None where no rate was predicted."""
+        expected = self.predicted.expected_gbs
+        return None if expected is None else self.rate < SLOW_SHARE * expected[0]
+
     def noted(self, rule: str) -> bool:
         return any(reason.rule == rule for reason in self.predicted.reasons)
 
@@ -187,8 +193,8 @@ def above_ceiling(trial: Trial) -> Judged:
 @VERDICTS.rule
 def pcie_instead(trial: Trial) -> Judged:
     """A fabric was expected, but the rate is that of the PCIe route."""
-    case, expected = trial.routing.case, trial.predicted.expected_gbs
-    if not trial.routing.used_fabric or (expected and trial.rate >= SLOW_SHARE * expected[0]):
+    case = trial.routing.case
+    if not trial.routing.used_fabric or trial.is_slow is False:
         return None
     direct = trial.routing.wiring.value == "direct"
     if not _fits(trial.rate, direct_estimate(case) if direct else via_cpu_estimate(case)):
@@ -204,9 +210,7 @@ def redirected_instead(trial: Trial) -> Judged:
     if trial.predicted.route != "direct" or trial.avoids_uplink:
         return None
     evidence = trial.shares_uplink
-    expected = trial.predicted.expected_gbs
-    too_slow = expected and trial.rate < SLOW_SHARE * expected[0]
-    if not evidence and too_slow and _fits(trial.rate, via_cpu_estimate(trial.routing.case)):
+    if not evidence and trial.is_slow and _fits(trial.rate, via_cpu_estimate(trial.routing.case)):
         evidence = "The rate is that of the switch's narrower uplink."
     if not evidence:
         return None
@@ -217,8 +221,7 @@ def redirected_instead(trial: Trial) -> Judged:
 @VERDICTS.rule
 def slow(trial: Trial) -> Judged:
     """Under 70% of the expected range's low end."""
-    expected = trial.predicted.expected_gbs
-    if expected is None or trial.rate >= SLOW_SHARE * expected[0]:
+    if not trial.is_slow:
         return None
     message = (
         f"It is under {SLOW_SHARE:.0%} of the least expected. Look at the links under load, "

@@ -1,6 +1,7 @@
 """Holding a machine's predictions against measurements."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 
 from pcietopo.measure.join import has_addresses, join_gpus
 from pcietopo.measure.p2p_test import parse_p2p_test
@@ -52,6 +53,7 @@ def _judge_run(machine: Machine, measurement: Measurement) -> Iterator[PairVerdi
     gpus = join_gpus(machine, measurement)
     cells = {(pair.src, pair.dst): pair for pair in measurement.pairs}
 
+    @cache
     def route(src: int, dst: int) -> Routing:
         access = cells.get((src, dst), MeasuredPair(src=src, dst=dst)).peer_access
         return Routing(Case(machine, gpus[src], gpus[dst], access))

@@ -44,3 +44,7 @@ def address_order(address: str) -> tuple[int, str]:
 def short_address(address: str) -> str:
     """Drop domain 0, as lspci does."""
     return address.removeprefix("0000:")
+
+
+def shorten_addresses(text: str) -> str:
+    return " ".join(map(short_address, text.split()))

@@ -57,8 +57,8 @@ def _text(text: str, width: int = 30) -> str:
     return "<BR/>".join(html.escape(line).replace("\\", "\\\\") for line in lines)
 
 
-def _font(markup: str, colour: str, size: int = 10) -> str:
-    return f'<FONT COLOR="{colour}" POINT-SIZE="{size}">{markup}</FONT>'
+def _font(markup: str, colour: str) -> str:
+    return f'<FONT COLOR="{colour}" POINT-SIZE="10">{markup}</FONT>'
 
 
 def _table(rows: list[str], attributes: str = 'BORDER="0" CELLBORDER="1"') -> str:
@@ -139,14 +139,12 @@ class _Drawing:
 
     def _port_row(self, port: Item, name: str, in_use: bool) -> str:
         text = f"root port {port.short}" if port.kind == "root-port" else port.short
-        state, fill = port.attributes["acs"], "white"
+        fill = "white"
         if not in_use:
             width = port.attributes["max_width"]
             text += f"  empty x{width}" if width else "  empty"
         elif port.kind == "switch-port" and not self.machine.virtual:
-            diverts, acs = port.diverts, words.ACS_WORDS[state]
-            if state in words.DIVERTING_ACS and not diverts:
-                acs += " (no effect)"
+            diverts, acs = port.diverts, port.acs_words
             text += "  " + (
                 _font(f"<B>&#9650; {acs}</B>", _ALERT) if diverts else _font(acs, _GREY)
             )
@@ -226,7 +224,7 @@ def _ports(item: Item) -> list[tuple[Item | None, list[Item]]]:
     """Each port of a box with what is plugged into it; no port for what sits on its own bus."""
     ports: list[tuple[Item | None, list[Item]]] = []
     for child in item.children:
-        if child.kind in ("root-port", "switch-port"):
+        if child.is_port:
             ports.append((child, child.children))
         elif ports and ports[-1][0] is child.port:
             ports[-1][1].append(child)

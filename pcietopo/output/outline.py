@@ -15,12 +15,11 @@ from pcietopo.topology.paths import Endpoint
 from pcietopo.topology.tree import Node
 
 CHIP_KINDS = ("switch", "splitter", "chipset", "thunderbolt")
-_PORT_KINDS = ("root-port", "switch-port")
 # Bridges, interrupt controllers, counters and the like: a server has hundreds.
 _SYSTEM_CLASSES = ("06", "08", "11", "13")
 
 
-@dataclass
+@dataclass(eq=False)
 class Item:
     node: str
     attributes: dict[str, Any]
@@ -39,6 +38,10 @@ class Item:
     @property
     def name(self) -> str:
         return str(self.attributes["name"])
+
+    @property
+    def is_port(self) -> bool:
+        return self.kind in ("root-port", "switch-port")
 
     @property
     def short(self) -> str:
@@ -91,6 +94,12 @@ class Item:
         return self.is_turn and self.attributes["acs"] in DIVERTING_ACS
 
     @property
+    def acs_words(self) -> str:
+        state = self.attributes["acs"]
+        harmless = state in DIVERTING_ACS and not self.is_turn
+        return ACS_WORDS[state] + (" (no effect)" if harmless else "")
+
+    @property
     def inner_acs_notes(self) -> list[str]:
         ports: dict[str | None, list[str]] = {}
         for address, state in self.attributes.get("inner_acs", {}).items():
@@ -112,15 +121,13 @@ def outline(machine: Machine, graph: "nx.Graph[str]", all_devices: bool) -> list
         item = Item(node, graph.nodes[node], gpus.get(node), port, link, is_turn=node in turns)
         # Host bridges and risers get no place of their own, and a port is drawn with its chip.
         above = graph.nodes[item.attributes["parent"]] if item.attributes["parent"] else None
-        chip_port = (
-            item.kind in _PORT_KINDS and above and above["kind"] not in ("host-bridge", "vmd")
-        )
+        chip_port = item.is_port and above and above["kind"] not in ("host-bridge", "vmd")
         passes_through = item.kind in ("host-bridge", "riser") or chip_port
         for child in below.get(node, ()):
             edge = graph.edges[node, child]
             next_port = item if chip_port else port if item.kind == "riser" else None
             item.children += items(child, next_port, edge if edge["kind"] == "pcie" else None)
-        if item.kind in _PORT_KINDS:
+        if item.is_port:
             item.children = _nest_functions(item.children)
         if passes_through and item.children:
             return item.children
@@ -155,7 +162,7 @@ def _nest_functions(items: list[Item]) -> list[Item]:
     for item in lesser:
         item.port = item.link = None
     main.children += lesser
-    return [item for item in items if all(item is not other for other in lesser)]
+    return [item for item in items if item not in lesser]
 
 
 def _prune(items: list[Item]) -> list[Item]:

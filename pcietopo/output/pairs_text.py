@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
-from pcietopo.model.address import short_address
+from pcietopo.model.address import short_address, shorten_addresses
 from pcietopo.model.results import ExplainReport, Pair
 from pcietopo.output import words
 from pcietopo.output.summary import summarise
@@ -125,7 +125,7 @@ def print_explanation(console: Console, machine: Machine, report: ExplainReport)
     facts = {
         "PCIe wiring": pair.pcie_route
         + ("" if pair.read_pcie_route == pair.pcie_route else f" (reads: {pair.read_pcie_route})"),
-        "Bottleneck": " ".join(map(short_address, (pair.bottleneck or "unknown").split())),
+        "Bottleneck": shorten_addresses(pair.bottleneck or "unknown"),
         "nvidia-smi label": pair.smi_label or "unknown",
         "Same socket": {True: "yes", False: "no", None: "unknown"}[pair.same_socket],
         "Kernel P2PDMA": pair.kernel_p2pdma or "unknown",

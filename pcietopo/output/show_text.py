@@ -26,7 +26,7 @@ def print_tree(
     pairs: Sequence[Pair],
     all_devices: bool,
 ) -> None:
-    printer = _TreePrinter(console, machine, graph, all_devices)
+    printer = _TreePrinter(console, machine, graph)
     tops = outline(machine, graph, all_devices)
     for top in tops:
         printer.print(top, "", "")
@@ -39,13 +39,10 @@ def print_tree(
 
 
 class _TreePrinter:
-    def __init__(
-        self, console: Console, machine: Machine, graph: "nx.Graph[str]", all_devices: bool
-    ) -> None:
+    def __init__(self, console: Console, machine: Machine, graph: "nx.Graph[str]") -> None:
         self.console = console
         self.machine = machine
         self.graph = graph
-        self.all_devices = all_devices
         self.branch, self.last, self.stem = _ASCII_GUIDES if console.options.ascii_only else _GUIDES
         self.idle_gens: set[int] = set()
 
@@ -90,7 +87,7 @@ class _TreePrinter:
             parts.append(plain(self._numa_title(item), "bold"))
         elif item.kind in CHIP_KINDS:
             parts += [plain(item.kind, "bold blue"), plain(item.short), plain(item.name)]
-        elif item.kind in ("root-port", "switch-port"):
+        elif item.is_port:
             parts.append(plain(f"{item.kind.replace('-', ' ')} {item.short}"))
         else:
             parts += [plain(_KIND_WORDS.get(item.kind, "")), plain(item.short), plain(item.name)]
@@ -125,17 +122,16 @@ class _TreePrinter:
 
     def _port_notes(self, item: Item) -> list[Text]:
         notes = []
-        if item.kind in ("root-port", "switch-port") and not item.children:
+        if item.is_port and not item.children:
             gen, width = item.attributes["max_gen"], item.attributes["max_width"]
             notes.append(plain(f"empty, {link_shape(gen, width)}" if width else "empty", "dim"))
         notes += [plain(note, "yellow") for note in item.inner_acs_notes]
         # A root port's ACS never decides a route, so it would only alarm.
         if item.port and item.port.kind == "switch-port" and not self.machine.virtual:
-            state = item.port.attributes["acs"]
-            if item.port.diverts:
-                notes.append(plain(f"{words.ACS_WORDS[state]} at {item.port.short}", "red"))
-            elif state in words.DIVERTING_ACS:
-                notes.append(plain(f"{words.ACS_WORDS[state]} (no effect)", "dim"))
-            elif item.leads_to_gpu() or item.kind in ("nic", "nvme"):
-                notes.append(plain(words.ACS_WORDS[state], "dim"))
+            port = item.port
+            of_interest = item.leads_to_gpu() or item.kind in ("nic", "nvme")
+            if port.diverts:
+                notes.append(plain(f"{port.acs_words} at {port.short}", "red"))
+            elif of_interest or port.attributes["acs"] in words.DIVERTING_ACS:
+                notes.append(plain(port.acs_words, "dim"))
         return notes

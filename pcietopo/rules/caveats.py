@@ -2,6 +2,7 @@
 
 from pcietopo.hardware.gpu_models import find_model
 from pcietopo.hardware.ids import NVIDIA
+from pcietopo.model.address import shorten_addresses
 from pcietopo.model.device import AcsBit
 from pcietopo.rules.acs import lacks_upstream_forwarding
 from pcietopo.rules.engine import Answer, Question
@@ -176,8 +177,8 @@ def uplink_slowed(routing: Routing) -> Caveat:
     for link in (*case.src.uplinks, *case.dst.uplinks):
         if link.gen and link.best_gen and link.gen < link.best_gen and link in (crossed or ()):
             message = (
-                f"The uplink {link.short_description} is at Gen{link.gen} now. If it stays there "
-                "under load, expect less."
+                f"The uplink {shorten_addresses(link.description)} is at Gen{link.gen} now. If it "
+                "stays there under load, expect less."
             )
             return Answer("uplink-slowed", message)
     return None

@@ -92,9 +92,15 @@ def _placement(machine: Machine) -> Iterator[Missing]:
         )
 
 
+def _awake(machine: Machine) -> list[Endpoint]:
+    """The scan has already said what it left unread of the others."""
+    return [gpu for gpu in machine.gpus.values() if machine.state(gpu) != "asleep"]
+
+
 def _links(machine: Machine) -> Iterator[Missing]:
-    awake = [gpu for gpu in machine.gpus.values() if machine.state(gpu) != "asleep"]
-    links = {link.lower: link for gpu in awake for link in gpu.links if link.medium == "pcie"}
+    links = {
+        link.lower: link for gpu in _awake(machine) for link in gpu.links if link.medium == "pcie"
+    }
     unread = [machine.nodes[a] for a, link in links.items() if link.ceiling_gbs is None]
     one_end = [
         machine.nodes[a]
@@ -116,8 +122,7 @@ def _switch_ports(gpu: Endpoint) -> list[Node]:
 
 
 def _acs(machine: Machine) -> Iterator[Missing]:
-    awake = [gpu for gpu in machine.gpus.values() if machine.state(gpu) != "asleep"]
-    ports = [port for gpu in awake for port in _switch_ports(gpu)]
+    ports = [port for gpu in _awake(machine) for port in _switch_ports(gpu)]
     if unread := [port for port in ports if port.device.acs is None]:
         yield Missing(
             what=f"the ACS settings of {_listed(unread)}",

@@ -119,7 +119,8 @@ class _Builder:
             "class_id": device.class_id,
         }
         if node.role == "upstream":
-            attributes |= {"name": node.chip.name if node.chip else device_name(device)}
+            if node.chip:
+                attributes["name"] = node.chip.name
             attributes |= {"folded": [], "inner_acs": {}}
         elif node.is_port:
             attributes |= {

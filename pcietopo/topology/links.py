@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Literal
 
 from pcietopo.hardware.ids import NVIDIA
-from pcietopo.model.address import bus_of, short_address
+from pcietopo.model.address import bus_of
 from pcietopo.model.device import LinkEnd
 from pcietopo.model.rates import line_rate
 from pcietopo.topology.tree import Node
@@ -51,10 +51,6 @@ class PhysicalLink:
             return f"the chipset's uplink ({self.label})"
         ends = f"{self.upper} to {self.lower}" if self.upper else f"the link of {self.lower}"
         return f"{ends} ({self.label})"
-
-    @property
-    def short_description(self) -> str:
-        return " ".join(short_address(word) for word in self.description.split())
 
 
 def link_shape(gen: int | None, width: int | None) -> str:
