@@ -1,16 +1,7 @@
 """The NVIDIA driver's facts. NVML can hang or crash on a lost GPU, so a child process asks it."""
 
-import contextlib
-import json
-import os
-import queue
-import subprocess
-import sys
-import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import IO, Any
 
 from pcietopo.hardware.ids import NVIDIA
 from pcietopo.model.address import address_order, parse_address, short_address
@@ -18,6 +9,7 @@ from pcietopo.model.device import LinkEnd
 from pcietopo.model.rates import valid_generation, valid_width
 from pcietopo.model.record import Missing
 from pcietopo.model.snapshot import DriverGpu, NvLink, PeerAccess, PeerStatus, Snapshot
+from pcietopo.sources.child import Child, ChildEnded, ChildHung, Message
 
 FACTS = "NVML's facts (UUIDs, NVLink, P2P permission)"
 
@@ -27,7 +19,6 @@ STEP_DEADLINE_S = 8.0
 _MOST_HANGS = 2
 _MOST_RUNS = 5
 
-_WORKER = Path(__file__).with_name("nvml_worker.py")
 _LIBRARY_NOT_FOUND, _DRIVER_NOT_LOADED, _GPU_IS_LOST, _VERSION_MISMATCH = 12, 9, 15, 18
 _START_FAILURES = {
     _LIBRARY_NOT_FOUND: (
@@ -46,8 +37,6 @@ _PEER_STATUS: dict[int | None, PeerStatus] = {
     5: "unsupported",
 }
 _REMOTE_KINDS = {0: "gpu", 1: "cpu", 2: "switch"}
-
-Message = dict[str, Any]
 
 
 @dataclass
@@ -99,50 +88,22 @@ def _run_worker(
     expected: Sequence[str], skip: list[str], answers: _Answers
 ) -> tuple[str | None, str, str]:
     """The last step that was begun, words for it, and ``done``, ``hung`` or ``crashed``."""
-    step, about = None, "while starting"
+    step, about, worker = None, "while starting", None
     try:
-        worker = subprocess.Popen(
-            [sys.executable, str(_WORKER), json.dumps({"expected": expected, "skip": skip})],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-        )
-    except OSError as error:
-        return step, f"({error.strerror})", "could not be started"
-    lines: queue.Queue[bytes] = queue.Queue()
-    threading.Thread(target=_pump, args=(worker.stdout, lines), daemon=True).start()
-    try:
-        while line := lines.get(timeout=STEP_DEADLINE_S if step else START_DEADLINE_S):
-            message = _parse(line)
-            if "done" in message:
-                return step, about, "done"
-            if "begin" in message:
-                step, about = message["begin"], f"on {message['about']}"
-            answers.take(message)
-    except queue.Empty:
+        worker = Child("pcietopo.sources.nvml_worker")
+        worker.send({"expected": expected, "skip": skip})
+        while "done" not in (said := worker.receive(STEP_DEADLINE_S if step else START_DEADLINE_S)):
+            if "begin" in said:
+                step, about = said["begin"], f"on {said['about']}"
+            answers.take(said)
+    except ChildHung:
         return step, about, "hung"
+    except ChildEnded:
+        return step, about, "crashed"
     finally:
-        worker.kill()
-        # A process stuck in the driver can outlive SIGKILL.
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            worker.wait(timeout=1)
-    return step, about, "crashed"
-
-
-def _pump(stream: IO[bytes], lines: "queue.Queue[bytes]") -> None:
-    with stream:
-        for line in stream:
-            lines.put(line)
-    lines.put(b"")
-
-
-def _parse(line: bytes) -> Message:
-    try:
-        message = json.loads(line)
-    except ValueError:
-        return {}
-    return message if isinstance(message, dict) else {}
+        if worker:
+            worker.stop()
+    return step, about, "done"
 
 
 def _driver_gpus(answers: _Answers) -> tuple[DriverGpu, ...]:

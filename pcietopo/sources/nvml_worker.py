@@ -1,16 +1,17 @@
 """The child process that talks to NVML, and prints one JSON message a line.
 
 It announces each step first, so that after a hang or a crash the parent can run it again
-without that step. It runs as a script and imports nothing of pcietopo, to start quickly.
+without that step.
 """
 
 import json
-import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import pynvml
+
+from pcietopo.sources.child import Message, connect_to_parent
 
 # Our own constants: the binding's NVML_P2P_CAPS_INDEX_READ is a tuple by mistake.
 P2P_QUERIES = {"read": 0, "write": 1, "nvlink": 2}
@@ -20,8 +21,6 @@ MOST_NVLINKS = 36
 FIELD_COMMON_SPEED, FIELD_LINK_SPEED, FIELD_LINK_STATE = 90, 164, 165
 LINK_ACTIVE, LINK_ASLEEP = 1, 2
 FIELD_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
-
-Message = dict[str, Any]
 
 
 class Gpu:
@@ -150,19 +149,9 @@ def describe(error: Any) -> str:
 
 
 def main() -> None:
-    # Keep the pipe to ourselves: the library prints warnings on standard output.
-    pipe = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-
-    def say(message: Message) -> None:
-        print(json.dumps(message), file=pipe, flush=True)
-
+    say = connect_to_parent()
     try:
-        survey(say=say, **json.loads(sys.argv[1]))
+        survey(say=say, **json.loads(sys.stdin.readline()))
     except pynvml.NVMLError as error:
         say({"start_error": error.value, "text": describe(error)})
     say({"done": True})
-
-
-if __name__ == "__main__":
-    main()
