@@ -5,13 +5,12 @@ from typing import Any
 import networkx as nx
 
 from pcietopo.hardware.classes import is_nvme
-from pcietopo.hardware.gpu_models import find_model
 from pcietopo.model.address import bus_of
 from pcietopo.model.device import Acs, AcsBit
 from pcietopo.topology.gpus import device_name
 from pcietopo.topology.links import PhysicalLink, chipset_id, dmi_link, host_bridge_id
 from pcietopo.topology.machine import Machine
-from pcietopo.topology.nvlink import FABRIC, bond
+from pcietopo.topology.nvlink import FABRIC, bond, may_use_nvswitch
 from pcietopo.topology.paths import is_inner_level
 from pcietopo.topology.tree import Node, walk
 
@@ -166,12 +165,11 @@ class _Builder:
 
     def add_nvlinks(self) -> None:
         for address, gpu in self.machine.gpus.items():
-            model = find_model(gpu.node.device)
             if address in self.machine.nvlinks:
                 for remote, links in self.machine.nvlinks[address].items():
                     found = bond(gpu.node.device, links)
                     self._add_nvlink(address, remote, found.count, found.gbs)
-            elif model and model.links:
+            elif may_use_nvswitch(gpu.node.device):
                 for remote in self.machine.nvswitches:
                     self._add_nvlink(address, remote, None, None)
 
