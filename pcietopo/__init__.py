@@ -9,7 +9,14 @@
 
 from typing import TYPE_CHECKING
 
-from pcietopo.errors import InputError, OutputError, PcietopoError, UsageError
+from pcietopo.errors import (
+    InputError,
+    OutputError,
+    PcietopoError,
+    ProbeError,
+    ProbeInterrupted,
+    UsageError,
+)
 
 __version__ = "0.1.0"
 
@@ -18,9 +25,12 @@ __all__ = [
     "Gpu",
     "InputError",
     "MatrixReport",
+    "Measurement",
     "OutputError",
     "Pair",
     "PcietopoError",
+    "ProbeError",
+    "ProbeInterrupted",
     "ShowReport",
     "Snapshot",
     "Topology",
@@ -32,6 +42,7 @@ __all__ = [
     "matrix",
     "predict",
     "predict_all",
+    "probe",
     "scan",
     "show",
     "snapshot",
@@ -48,12 +59,14 @@ if TYPE_CHECKING:
         matrix,
         predict,
         predict_all,
+        probe,
         scan,
         show,
         snapshot,
         to_dot,
         verify,
     )
+    from pcietopo.model.measurement import Measurement
     from pcietopo.model.results import (
         ExplainReport,
         Gpu,

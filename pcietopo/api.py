@@ -1,11 +1,15 @@
 """The public functions. Each command of the program is one call of these."""
 
+import math
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from pcietopo.errors import UsageError
-from pcietopo.measure.verify import judge, measurement_gaps, read_measurements
+from pcietopo.errors import ProbeError, UsageError
+from pcietopo.measure.readers import probe_run, read_runs
+from pcietopo.measure.verify import judge
 from pcietopo.model.assumptions import AssumeArgument, Assumptions
+from pcietopo.model.measurement import Measurement, Run
 from pcietopo.model.record import Missing
 from pcietopo.model.results import (
     ExplainReport,
@@ -121,17 +125,57 @@ def snapshot(topo: Topology, *, redact: bool = False) -> Snapshot:
     return redaction.redact(topo.snapshot) if redact else topo.snapshot
 
 
-def verify(topo: Topology, *paths: PathLike) -> VerifyReport:
-    """Hold the predictions against saved output of p2pBandwidthLatencyTest."""
+def probe(
+    topo: Topology,
+    *,
+    gpus: Sequence[int | str] | None = None,
+    host_only: bool = False,
+    quick: bool = False,
+    duration: float | None = None,
+    force: bool = False,
+    nvml: bool = True,
+    progress: Callable[[float, str], None] | None = None,
+) -> Measurement:
+    """Load this machine's GPUs with copies, and measure them. ``verify`` judges the result.
+
+    ``duration`` is in seconds, and soaks all host links at once instead of testing pairs.
+    ``progress`` is called with the share that is done and words for what comes next.
+    """
+    from pcietopo.measure.probe.run import Options, run_probe
+
+    if topo.snapshot.modelled:
+        raise UsageError("a modelled machine cannot be probed: scan this one instead")
+    if duration is not None and not 0 < duration < math.inf:
+        raise UsageError(f"cannot soak for {duration} seconds: give a time above zero")
+    if gpus is not None and (isinstance(gpus, str) or not gpus):
+        raise UsageError(f"cannot probe the GPUs {gpus!r}: list at least one, such as 0 and 1")
+    host_only = host_only or duration is not None
+    report = progress or (lambda done, words: None)
+    return run_probe(topo._machine, Options(gpus, host_only, quick, duration, force, nvml, report))
+
+
+def verify(topo: Topology, *paths: PathLike | Measurement) -> VerifyReport:
+    """Hold the predictions against results of ``probe``, or files of ours or of a benchmark."""
     if not paths:
-        raise UsageError("nothing to verify: name a file of p2pBandwidthLatencyTest output")
-    measurements = read_measurements(paths)
-    pairs = judge(topo._machine, measurements)
+        raise UsageError("nothing to verify: give a result of probe, or a benchmark's output")
+    found = ([probe_run(p, "probe")] if isinstance(p, Measurement) else read_runs(p) for p in paths)
+    return verify_runs(topo, [run for runs in found for run in runs])
+
+
+def verify_runs(topo: Topology, runs: Sequence[Run]) -> VerifyReport:
+    verdicts = judge(topo._machine, runs)
     envelope = _envelope(topo)
-    if all(pair.peer_access is not None for run in measurements for pair in run.pairs):
-        envelope["missing"] = [gap for gap in envelope["missing"] if gap.what != DRIVER_GAP]
-    envelope["missing"] += measurement_gaps(measurements)
-    return VerifyReport(pairs=pairs, gpus=[], **envelope)
+    if all(pair.peer_access is not None for run in runs for pair in run.pairs.values()):
+        envelope["missing"] = [gap for gap in envelope["missing"] if DRIVER_GAP not in gap.what]
+    envelope["missing"] += verdicts.missing
+    return VerifyReport(pairs=verdicts.pairs, gpus=verdicts.gpus, **envelope)
+
+
+def unmeasured(topo: Topology, error: ProbeError) -> VerifyReport:
+    """What ``probe --json`` prints where it could not start."""
+    envelope = _envelope(topo)
+    envelope["missing"].append(Missing(what=f"any measurement: {error}", remedy="mend that"))
+    return VerifyReport(pairs=[], gpus=[], **envelope)
 
 
 def to_dot(topo: Topology, *, all_devices: bool = False) -> str:

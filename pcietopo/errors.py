@@ -1,5 +1,10 @@
 """The errors that the library raises."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pcietopo.model.measurement import Measurement
+
 
 class PcietopoError(Exception):
     """Base of every error that pcietopo raises on purpose."""
@@ -15,3 +20,15 @@ class UsageError(PcietopoError):
 
 class OutputError(PcietopoError):
     """A file could not be written or drawn."""
+
+
+class ProbeError(PcietopoError):
+    """Nothing can be measured here: there is no GPU, or no driver for it."""
+
+
+class ProbeInterrupted(KeyboardInterrupt):
+    """Ctrl-C during ``probe``. It stops a program as usual, and holds what was finished."""
+
+    def __init__(self, measurement: "Measurement") -> None:
+        super().__init__()
+        self.measurement = measurement

@@ -1,5 +1,30 @@
-"""The command line: arguments in, one library call, output out."""
+"""The command line: arguments in, one library call, output out.
 
-from pcietopo.cli.commands import main
+Each command imports its output late, so that ``--help`` stays quick.
+"""
 
-__all__ = ["main"]
+import click
+
+import pcietopo
+from pcietopo.cli import looking, measuring
+from pcietopo.cli.options import Program
+
+_COMMANDS = (
+    looking.show,
+    looking.matrix,
+    looking.explain,
+    looking.snapshot,
+    measuring.probe,
+    measuring.verify,
+)
+
+
+@click.group(
+    cls=Program, commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"]}
+)
+@click.version_option(pcietopo.__version__, prog_name="pcietopo")
+def main() -> None:
+    """Find the PCIe topology, and how each GPU reaches the others.
+
+    Start with `sudo pcietopo show`, or `pcietopo show --example switch-box`.
+    """

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +17,10 @@ from pcietopo.output.escape import printable
 Command = Callable[..., None]
 
 EXIT_BAD_INPUT = 2
+EXIT_UNABLE = 3
 EXIT_INTERRUPTED = 130
+
+OUTPUT_PATH = click.Path(path_type=Path, allow_dash=True, readable=False)
 
 
 class Program(click.Group):
@@ -28,7 +32,7 @@ class Program(click.Group):
             return super().invoke(ctx)
         except pcietopo.PcietopoError as error:
             click.echo(f"pcietopo: {printable(str(error))}", err=True)
-            ctx.exit(EXIT_BAD_INPUT)
+            ctx.exit(EXIT_UNABLE if isinstance(error, pcietopo.ProbeError) else EXIT_BAD_INPUT)
         except KeyboardInterrupt:
             # click would exit 1, which scripts take for a failed check.
             ctx.exit(EXIT_INTERRUPTED)
@@ -58,6 +62,16 @@ class Source:
     def protect(self, output: Path) -> None:
         if output.exists() and any(Path(p).exists() and output.samefile(p) for p in self.paths):
             raise pcietopo.UsageError(f"{output} is also an input: write to another file")
+
+
+def parse_duration(ctx: click.Context, param: click.Parameter, text: str | None) -> float | None:
+    """In seconds."""
+    if text is None:
+        return None
+    match = re.fullmatch(r"([0-9]{0,9}\.?[0-9]{1,9}) ?([smhd]?)", text.strip())
+    if match is None or not float(match[1]):
+        raise click.BadParameter(f"{text!r} is no time above zero. Write it like 90, 10m or 2h.")
+    return float(match[1]) * {"m": 60, "h": 3600, "d": 86400}.get(match[2], 1)
 
 
 def _parse_assume(items: tuple[str, ...]) -> dict[str, list[str]]:

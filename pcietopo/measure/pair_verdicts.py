@@ -4,20 +4,21 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from pcietopo.model.measurement import MeasuredPair
+from pcietopo.hardware.ids import ATI
+from pcietopo.measure.uplink import LINE_RATE_SLACK, Sighting, avoidable_uplink, read_route_test
+from pcietopo.model.measurement import PairFigures
 from pcietopo.model.rates import line_rate
 from pcietopo.model.results import Pair, Route, Verdict
 from pcietopo.rules.bandwidth import Estimate, direct_estimate, via_cpu_estimate
 from pcietopo.rules.engine import Answer, Question
 from pcietopo.rules.routing import Routing
-from pcietopo.topology.machine import narrowest_link
 
 SLOW_SHARE = 0.7
-# Benchmarks print two decimals and time few copies.
-_SLACK = 1.03
+# Copies reach 98% of a fabric's rate, which is itself a round figure.
+_FABRIC_SLACK = 1.1
 # Staged copies take 10 us or more; peer copies 0.4 to 2.6, or up to 10 in old benchmarks.
 _STAGED_LATENCY_US = 10.0
-_PEER_LATENCY_US = 5.0
+PEER_LATENCY_US = 5.0
 
 
 class Judgement(NamedTuple):
@@ -30,7 +31,9 @@ class Trial:
     routing: Routing
     predicted: Pair
     reverse_route: Route
-    measured: MeasuredPair
+    measured: PairFigures
+    probed: bool
+    """By our own probe, which repeats each copy and has the route test."""
 
     @cached_property
     def gbs(self) -> float | None:
@@ -42,6 +45,9 @@ class Trial:
     @property
     def rate(self) -> float:
         return self.gbs or 0.0
+
+    def beats(self, line_gbs: float, slack: float = LINE_RATE_SLACK) -> bool:
+        return min(self.measured.lowest("gbs") or self.rate, self.rate) > line_gbs * slack
 
     @property
     def is_slow(self) -> bool | None:
@@ -59,46 +65,57 @@ class Trial:
         return min(line_rate(k.top_gen or 6, k.top_width or k.width or 16) for k in ends)
 
     @cached_property
-    def uplink_gbs(self) -> float | None:
-        """The narrowest link that both GPUs share on their way to the CPU."""
-        case = self.routing.case
-        shared = [link for link in case.src.links if link not in case.direct_links]
-        link = narrowest_link(shared) if case.switch and case.cpu_links else None
-        return link.ceiling_gbs if link else None
-
-    @cached_property
     def looks_staged(self) -> bool | None:
         """Latency tells staging from peer access; one-way bandwidth often does not."""
         latency, staged = self.measured.latency_us, self.measured.staged_latency_us
+        if self.probed and self.measured.peer_access is False:
+            return True
         if latency is None:
             return None
-        if latency < _PEER_LATENCY_US:
+        if latency < PEER_LATENCY_US or (self.probed and latency < 0.5 * (staged or 0)):
             return False
         return True if latency >= _STAGED_LATENCY_US and latency >= 0.7 * (staged or 0) else None
 
     @cached_property
-    def avoids_uplink(self) -> str | None:
-        """Evidence that traffic stays in the switch: more than the uplink could carry."""
-        uplink, two_way = self.uplink_gbs, self.measured.two_way_gbs
-        if uplink and self.rate > uplink * _SLACK:
-            return f"One way it beats the switch's uplink, {uplink:.3g} GB/s."
-        same_both_ways = self.predicted.route == self.reverse_route
-        if uplink and two_way and same_both_ways and two_way > uplink * _SLACK:
-            return (
+    def sighting(self) -> Sighting:
+        """Whether the copies cross the switch's uplink."""
+        uplink, test = avoidable_uplink(self.routing), self.measured.route_test
+        if uplink is None or uplink.ceiling_gbs is None:
+            return Sighting(None, "")
+        if self.beats(uplink.ceiling_gbs):
+            evidence = f"One way it beats the switch's uplink, {uplink.ceiling_gbs:.3g} GB/s."
+            return Sighting("direct", evidence)
+        if test:
+            return read_route_test(test, uplink)
+        if not self.routing.case.switch:
+            return Sighting(None, "")
+        if self.probed:
+            return Sighting(None, "the route test did not run")
+        return self._both_ways_sighting(uplink.ceiling_gbs)
+
+    def _both_ways_sighting(self, uplink: float) -> Sighting:
+        """Weaker than the route test: it misses a redirect on one of the two ports."""
+        two_way = self.measured.two_way_gbs
+        if not two_way or self.predicted.route != self.reverse_route:
+            return Sighting(None, "")
+        if two_way > uplink * LINE_RATE_SLACK:
+            evidence = (
                 f"Both ways at once it beats the switch's uplink, {uplink:.3g} GB/s, which two "
                 "flows through the CPU would share."
             )
-        return None
-
-    @cached_property
-    def shares_uplink(self) -> str | None:
-        """Evidence that both directions climb to the CPU: together they fill the uplink."""
-        uplink, two_way = self.uplink_gbs, self.measured.two_way_gbs
-        if not uplink or not two_way or self.predicted.route != self.reverse_route:
-            return None
+            return Sighting("direct", evidence)
         if two_way <= min(uplink, 1.2 * self.rate) and 2 * self.rate >= 1.2 * uplink:
-            return "Both ways at once it moves no more than one way, as over a shared uplink."
-        return None
+            evidence = "Both ways at once it moves no more than one way, as over a shared uplink."
+            return Sighting("via-cpu", evidence)
+        return Sighting(None, "")
+
+    @property
+    def avoids_uplink(self) -> str | None:
+        return self.sighting.evidence if self.sighting.route == "direct" else None
+
+    @property
+    def shares_uplink(self) -> str | None:
+        return self.sighting.evidence if self.sighting.route == "via-cpu" else None
 
 
 VERDICTS: Question[Trial, Judgement] = Question()
@@ -106,11 +123,26 @@ Judged = Answer[Judgement] | None
 
 
 @VERDICTS.rule
+def faulty(trial: Trial) -> Judged:
+    """Bytes arrived wrong, or a copy never finished."""
+    fault = trial.measured.fault
+    if fault is None:
+        return None
+    advice = "Look at the IOMMU, ACS and the kernel log"
+    if trial.routing.translating:
+        advice = "The IOMMU is translating: boot with iommu=pt"
+    elif "no-upstream-forwarding" in trial.predicted.risks:
+        advice = "ACS redirects it to a port without upstream forwarding: turn the redirect off"
+    return Answer(Judgement(fault.kind), f"{fault.detail} {advice}.")
+
+
+@VERDICTS.rule
 def no_figure(trial: Trial) -> Judged:
     """The benchmark has no one-way figure for the pair."""
     if trial.gbs is not None:
         return None
-    return Answer(Judgement("not-measured"), "The benchmark has no one-way figure for it.")
+    message = trial.measured.skipped or "The benchmark has no one-way figure for it."
+    return Answer(Judgement("not-measured"), message)
 
 
 @VERDICTS.rule
@@ -126,15 +158,25 @@ def not_blocked(trial: Trial) -> Judged:
 
 
 @VERDICTS.rule
+def refused_instead(trial: Trial) -> Judged:
+    """The driver offered peer access, and then did not give it."""
+    if trial.measured.peer_access is not False or trial.predicted.route == "staged":
+        return None
+    message = f"{_refusal(trial)} So the copies are staged, whatever was said of them before."
+    return Answer(Judgement("contradicted", "staged"), message)
+
+
+@VERDICTS.rule
 def above_pcie(trial: Trial) -> Judged:
     """Only a GPU fabric beats the cards' own links."""
-    if trial.routing.used_fabric or trial.rate <= trial.pcie_ceiling * _SLACK:
+    if trial.routing.used_fabric or not trial.beats(trial.pcie_ceiling):
         return None
     beyond = f"It beats the cards' PCIe links, {trial.pcie_ceiling:.3g} GB/s"
     if trial.noted("fabric-unread"):
         verdict: Verdict = "unpredicted" if trial.predicted.route == "unknown" else "contradicted"
-        message = f"{beyond}: NVLink joins them, which the input did not show."
-        return Answer(Judgement(verdict, "nvlink"), message)
+        is_amd = trial.routing.case.src.node.device.vendor_id == ATI
+        message = f"{beyond}: {'xGMI' if is_amd else 'NVLink'} joins them, which was not read."
+        return Answer(Judgement(verdict, "xgmi" if is_amd else "nvlink"), message)
     if trial.routing.case.machine.virtual:
         return None  # A guest's link registers may be invented too.
     message = f"{beyond}: the writes are being lost, or the benchmark ran on other hardware."
@@ -147,7 +189,9 @@ def staged_instead(trial: Trial) -> Judged:
     if trial.predicted.route in ("staged", "unknown") or not trial.looks_staged:
         return None
     staged = trial.measured.staged_gbs
-    if staged is None or abs(trial.rate - staged) > 0.05 * staged:
+    # Under HIP the probe stages by itself, and the runtime's own staging is slower than that.
+    low, high = (0.6, 1.15) if trial.probed else (0.95, 1.05)
+    if staged is None or not low * staged <= trial.rate <= high * staged:
         return None
     message = "Rate and latency are those with peer access off: the copies are staged."
     return Answer(Judgement("contradicted", "staged"), message)
@@ -170,7 +214,7 @@ def direct_instead(trial: Trial) -> Judged:
     if trial.predicted.route != "via-cpu":
         return None
     evidence = trial.avoids_uplink
-    if ceiling and trial.rate > ceiling * _SLACK and trial.noted("partitioned-switch"):
+    if ceiling and trial.beats(ceiling) and trial.noted("partitioned-switch"):
         evidence = f"It beats the way through the CPU, {ceiling:.3g} GB/s."
     if not evidence:
         return None
@@ -181,7 +225,8 @@ def direct_instead(trial: Trial) -> Judged:
 def above_ceiling(trial: Trial) -> Judged:
     """No link carries more than its line rate."""
     ceiling = trial.predicted.ceiling_gbs
-    if ceiling is None or trial.rate <= ceiling * _SLACK:
+    slack = _FABRIC_SLACK if trial.routing.used_fabric else LINE_RATE_SLACK
+    if ceiling is None or not trial.beats(ceiling, slack):
         return None
     message = (
         f"It beats the route's line rate, {ceiling:.3g} GB/s: a link was narrower when it was "
@@ -194,7 +239,8 @@ def above_ceiling(trial: Trial) -> Judged:
 def pcie_instead(trial: Trial) -> Judged:
     """A fabric was expected, but the rate is that of the PCIe route."""
     case = trial.routing.case
-    if not trial.routing.used_fabric or trial.is_slow is False:
+    # A fabric of unknown rate may well be as fast as PCIe: one xGMI link is.
+    if not trial.routing.used_fabric or not trial.is_slow:
         return None
     direct = trial.routing.wiring.value == "direct"
     if not _fits(trial.rate, direct_estimate(case) if direct else via_cpu_estimate(case)):
@@ -210,7 +256,9 @@ def redirected_instead(trial: Trial) -> Judged:
     if trial.predicted.route != "direct" or trial.avoids_uplink:
         return None
     evidence = trial.shares_uplink
-    if not evidence and trial.is_slow and _fits(trial.rate, via_cpu_estimate(trial.routing.case)):
+    # The probe has a better test, and a GPU's own link may be what is slow.
+    may_guess = not evidence and trial.is_slow and not trial.probed
+    if may_guess and _fits(trial.rate, via_cpu_estimate(trial.routing.case)):
         evidence = "The rate is that of the switch's narrower uplink."
     if not evidence:
         return None
@@ -248,10 +296,11 @@ def route_shown(trial: Trial) -> Judged:
     """The measurement could tell the routes apart, and shows the predicted one."""
     route = trial.predicted.route
     evidence = None
-    if trial.routing.used_fabric and trial.rate > trial.pcie_ceiling * _SLACK:
+    if trial.routing.used_fabric and trial.beats(trial.pcie_ceiling):
         evidence = "It beats what PCIe could carry."
     elif route == "staged" and trial.looks_staged:
-        evidence = "Its latency is that of a copy through host RAM."
+        refused = trial.probed and trial.measured.peer_access is False
+        evidence = _refusal(trial) if refused else "Its latency is that of a copy through host RAM."
     elif route == "direct":
         evidence = trial.avoids_uplink
     elif route == "via-cpu" and trial.looks_staged is False:
@@ -278,8 +327,15 @@ def fits(trial: Trial) -> Judged:
         how = "fits" if trial.rate <= expected[1] else "is over the expected range"
     peer_shown = trial.looks_staged is False and not trial.routing.used_fabric
     doubt = "a switch and the CPU forward alike" if peer_shown else "other routes give it too"
+    if trial.sighting.route is None:
+        doubt = trial.sighting.evidence or doubt
     shown = " and latency shows peer access" if peer_shown else ""
     return Answer(Judgement("consistent"), f"The rate {how}{shown}, but {doubt}.")
+
+
+def _refusal(trial: Trial) -> str:
+    error = trial.measured.access_error
+    return f"Enabling peer access failed: {error}" if error else "The driver refuses peer access."
 
 
 def _fits(rate: float, estimate: Estimate) -> bool:

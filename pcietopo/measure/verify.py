@@ -1,79 +1,176 @@
 """Holding a machine's predictions against measurements."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 
+from pcietopo.measure.host_verdicts import HOST_VERDICTS, HostTrial
 from pcietopo.measure.join import has_addresses, join_gpus
-from pcietopo.measure.p2p_test import parse_p2p_test
-from pcietopo.measure.verdicts import VERDICTS, Trial
+from pcietopo.measure.pair_verdicts import VERDICTS, Trial
 from pcietopo.model.address import address_order
-from pcietopo.model.measurement import MeasuredPair, Measurement
+from pcietopo.model.measurement import HostFigures, Measurement, PairFigures, Run
 from pcietopo.model.record import Missing
-from pcietopo.model.results import Pair, PairVerdict
+from pcietopo.model.results import GpuVerdict, Pair, PairVerdict
+from pcietopo.model.snapshot import Snapshot
 from pcietopo.rules.case import Case
+from pcietopo.rules.permission import STATED
 from pcietopo.rules.predict import every_case, predict_pair
 from pcietopo.rules.routing import Routing
-from pcietopo.sources.text import PathLike, display_name, read_text, tidy
+from pcietopo.sources.merge import fill_in
 from pcietopo.topology.machine import Machine
+from pcietopo.topology.paths import Endpoint
+
+_ROUNDS_OF = {"gbs": "measured_gbs"}
+"""Figures that a verdict holds under another name."""
 
 
-def read_measurements(paths: Sequence[PathLike]) -> list[Measurement]:
-    return [
-        run for path in paths for run in parse_p2p_test(tidy(read_text(path)), display_name(path))
-    ]
+@dataclass
+class Verdicts:
+    pairs: list[PairVerdict] = field(default_factory=list)
+    gpus: list[GpuVerdict] = field(default_factory=list)
+    missing: list[Missing] = field(default_factory=list)
 
 
-def judge(machine: Machine, measurements: Sequence[Measurement]) -> list[PairVerdict]:
-    """A verdict for each pair in each measurement, and one for each pair that none covers."""
-    verdicts = [verdict for run in measurements for verdict in _judge_run(machine, run)]
-    covered = {(verdict.src, verdict.dst) for verdict in verdicts}
-    for case in every_case(machine, nics=False):
-        if (case.src.address, case.dst.address) not in covered:
-            absent = {"verdict": "not-measured", "reason": "No benchmark has this pair."}
-            verdicts.append(_verdict(predict_pair(Routing(case)), measured_gbs=None, **absent))
-    return sorted(verdicts, key=lambda v: (address_order(v.src), address_order(v.dst)))
+def judge(machine: Machine, runs: Sequence[Run]) -> Verdicts:
+    """A verdict for each pair and GPU in each run, and one for each pair that none covers."""
+    # Where the machine is one probe's own, each probe speaks for the state that it found.
+    own = any(run.probe and _is_same_scan(run.probe.snapshot, machine.snapshot) for run in runs)
+    found = Verdicts()
+    for run in runs:
+        scanned = machine
+        if run.probe and own:
+            if not _is_same_scan(run.probe.snapshot, machine.snapshot):
+                join_gpus(machine, run)  # Refuses another machine's.
+            scanned = Machine(run.probe.snapshot, machine.assumptions)
+        _judge_run(scanned, run, found)
+    # A probe lists the pairs that it was asked for, and a host-only one has none.
+    if not all(run.probe for run in runs):
+        found.pairs += _uncovered(machine, {(pair.src, pair.dst) for pair in found.pairs})
+    found.pairs.sort(key=lambda pair: (address_order(pair.src), address_order(pair.dst)))
+    found.gpus.sort(key=lambda gpu: address_order(gpu.address))
+    found.missing = list(dict.fromkeys(gap for run in runs for gap in _gaps(run)))
+    return found
 
 
-def measurement_gaps(measurements: Sequence[Measurement]) -> Iterator[Missing]:
-    yield Missing(
-        what="whether the bytes arrived: this benchmark never compares them, and corrupt P2P "
-        "has been seen at full speed",
-        remedy="run the CUDA sample simpleP2P, which does",
+def _is_same_scan(one: Snapshot, other: Snapshot) -> bool:
+    return (one.taken_at, one.host, one.devices) == (other.taken_at, other.host, other.devices)
+
+
+def under_load(snapshot: Snapshot, probe: Measurement) -> Snapshot:
+    """With the links as the probe read them: some cards narrow, or sleep, when idle."""
+    links = probe.loaded_links
+    devices = tuple(
+        d.model_copy(update={"link": fill_in(links[d.address], d.link), "power_state": None})
+        if d.address in links
+        else d
+        for d in snapshot.devices
     )
-    for measurement in measurements:
-        if not has_addresses(measurement):
-            yield Missing(
-                what=f"the bus ids in {measurement.source}: GPUs were matched by index, and CUDA "
-                "may number them otherwise",
-                remedy="give the benchmark's whole output, with its Device lines",
-            )
+    gpus = tuple(
+        g.model_copy(update={"link": fill_in(links[g.address], g.link)})
+        if g.address in links
+        else g
+        for g in snapshot.driver_gpus
+    )
+    return snapshot.model_copy(update={"devices": devices, "driver_gpus": gpus})
 
 
-def _judge_run(machine: Machine, measurement: Measurement) -> Iterator[PairVerdict]:
-    gpus = join_gpus(machine, measurement)
-    cells = {(pair.src, pair.dst): pair for pair in measurement.pairs}
+def _judge_run(scanned: Machine, run: Run, found: Verdicts) -> None:
+    machine = scanned
+    if run.probe:
+        machine = Machine(under_load(scanned.snapshot, run.probe), scanned.assumptions)
+    gpus = join_gpus(machine, run)
+    hosts, pairs = _with_unplaced_fault(run, list(gpus))
+    for number, figures in hosts.items():
+        if gpu := gpus.get(number):
+            trial = HostTrial(machine, gpu, figures, run.probe, scanned.gpus[gpu.address])
+            found.gpus.append(_gpu_verdict(trial, run.source))
+    found.pairs += _pair_verdicts(machine, run, gpus, pairs)
 
+
+def _with_unplaced_fault(
+    run: Run, numbers: list[int]
+) -> tuple[dict[int, HostFigures], dict[tuple[int, int], PairFigures]]:
+    """A failed check that names no GPU must not pass, so it stands against all that it may mean."""
+    hosts, pairs = dict(run.hosts), dict(run.pairs)
+    scope, fault = run.unplaced_fault or (None, None)
+    failed = {"fault": fault, "data_checked": True}
+    if scope == "hosts" or (scope and len(numbers) == 1):
+        hosts = {n: hosts.get(n, HostFigures()).model_copy(update=failed) for n in numbers}
+    elif scope:
+        ways = [(src, dst) for src in numbers for dst in numbers if src != dst]
+        pairs = {way: pairs.get(way, PairFigures()).model_copy(update=failed) for way in ways}
+    return hosts, pairs
+
+
+def _pair_verdicts(
+    machine: Machine,
+    run: Run,
+    gpus: dict[int, Endpoint],
+    pairs: dict[tuple[int, int], PairFigures],
+) -> Iterator[PairVerdict]:
     @cache
     def route(src: int, dst: int) -> Routing:
-        access = cells.get((src, dst), MeasuredPair(src=src, dst=dst)).peer_access
-        return Routing(Case(machine, gpus[src], gpus[dst], access))
+        case = Case(machine, gpus[src], gpus[dst])
+        # The probe puts the driver's earlier word to the test, since CUDA may not honour it.
+        if not (run.probe and STATED.first_answer(case)):
+            access = pairs.get((src, dst), PairFigures()).peer_access
+            case = Case(machine, gpus[src], gpus[dst], access)
+        return Routing(case)
 
-    for (src, dst), measured in cells.items():
-        if gpus[src] is gpus[dst]:
+    for (src, dst), measured in pairs.items():
+        if src not in gpus or dst not in gpus or gpus[src] is gpus[dst]:
             continue
         routing = route(src, dst)
-        trial = Trial(routing, predict_pair(routing), route(dst, src).route, measured)
+        predicted = predict_pair(routing)
+        trial = Trial(routing, predicted, route(dst, src).route, measured, run.probe is not None)
         fired = VERDICTS.decide(trial)
-        yield _verdict(
-            trial.predicted,
+        kept = set(PairVerdict.model_fields) & set(PairFigures.model_fields)
+        yield _pair_verdict(
+            predicted,
+            **measured.model_dump(include=kept - {"spread"}),
+            spread={_ROUNDS_OF.get(name, name): span for name, span in measured.spread.items()},
             measured_gbs=trial.gbs,
             verdict=fired.value.verdict,
             observed_route=fired.value.observed,
             reason=fired.reason.message,
-            source=measurement.source,
+            source=run.source,
         )
 
 
-def _verdict(predicted: Pair, **findings: object) -> PairVerdict:
+def _uncovered(machine: Machine, covered: set[tuple[str, str]]) -> Iterator[PairVerdict]:
+    for case in every_case(machine, nics=False):
+        if (case.src.address, case.dst.address) not in covered:
+            absent = {"verdict": "not-measured", "reason": "No benchmark has this pair."}
+            yield _pair_verdict(predict_pair(Routing(case)), measured_gbs=None, **absent)
+
+
+def _pair_verdict(predicted: Pair, **findings: object) -> PairVerdict:
     shared = predicted.model_dump(include={"src", "dst", "route", "expected_gbs", "ceiling_gbs"})
     return PairVerdict.model_validate(shared | findings)
+
+
+def _gpu_verdict(trial: HostTrial, source: str) -> GpuVerdict:
+    fired = HOST_VERDICTS.decide(trial)
+    kept = set(GpuVerdict.model_fields) & set(HostFigures.model_fields)
+    return GpuVerdict(
+        address=trial.gpu.address,
+        **trial.measured.model_dump(include=kept),
+        loaded_link=trial.record.link if trial.was_read(trial.gpu.link) else None,
+        errors=trial.errors,
+        aer_errors=trial.aer_errors,
+        uplink_errors=trial.uplink_errors,
+        expected_gbs=trial.expected_gbs,
+        verdict=fired.value,
+        reason=fired.reason.message,
+        source=source,
+    )
+
+
+def _gaps(run: Run) -> Iterator[Missing]:
+    yield from run.gaps
+    if not has_addresses(run) and not run.probe:
+        yield Missing(
+            what=f"the bus ids in {run.source}: GPUs were matched by index, and the benchmark may "
+            "number them otherwise",
+            remedy="give a benchmark whose output lists them, or run `pcietopo probe`",
+        )

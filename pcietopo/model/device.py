@@ -103,6 +103,15 @@ class AerCounters(Record):
     nonfatal: dict[str, int] | None = None
     fatal: dict[str, int] | None = None
 
+    def count(self, *severities: str) -> int:
+        """One error can set several names, so the kernel's own total is used where it has one."""
+        total = 0
+        for severity in severities or ("correctable", "nonfatal", "fatal"):
+            counts: dict[str, int] = getattr(self, severity) or {}
+            totals = [count for name, count in counts.items() if name.startswith("TOTAL_")]
+            total += sum(totals or counts.values())
+        return total
+
 
 class Device(Record):
     """One PCI function."""

@@ -1,31 +1,132 @@
-"""What a benchmark found, whichever tool made it."""
+"""What a benchmark found, whichever tool made it, and the file in which the probe keeps its own."""
 
-from pcietopo.model.record import Address, Record
+from dataclasses import dataclass, field
+from typing import Annotated, Final, Literal
+
+from pydantic import Field
+
+from pcietopo.model.device import LinkEnd, Natural
+from pcietopo.model.record import Address, Missing, Record
+from pcietopo.model.snapshot import Snapshot
+
+MEASUREMENT_FORMAT: Final = "pcietopo-measurement"
+MEASUREMENT_VERSION: Final = 1
+
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
-class MeasuredGpu(Record):
-    address: Address | None = None
+class Fault(Record):
+    kind: Literal["corrupt", "hung"]
+    detail: str
+
+
+class Figures(Record):
+    """What host and peer copies have in common. A figure is the median of its rounds."""
+
+    spread: dict[str, tuple[Amount, Amount]] = Field(default_factory=dict)
+    """The lowest and highest round of each figure, by its name."""
+    data_checked: bool = False
+    fault: Fault | None = None
+    skipped: str | None = None
+    """Why figures are absent."""
+
+    def lowest(self, name: str) -> float | None:
+        """The lowest round, for claims that one noisy round must not make."""
+        median: float | None = getattr(self, name)
+        return self.spread[name][0] if name in self.spread else median
+
+
+class HostFigures(Figures):
+    """One GPU's copies to and from host memory."""
+
+    h2d_gbs: Amount | None = None
+    d2h_gbs: Amount | None = None
+    replays: Natural | None = None
+    soaked_s: Amount | None = None
+    link_drops: Natural | None = None
+    """How often a link on its way fell, under load, below what it had reached."""
+
+
+class RouteTest(Record):
+    """A peer copy while other GPUs fill the switch's uplink. Rates are totals of all flows."""
+
+    loaders: tuple[Address, ...] = Field(min_length=1)
+    peer_gbs: Amount
+    load_gbs: Amount
+    together_gbs: Amount
+    uplink_gbs: Amount
+    """The first control: the source and the loaders all copy to the host."""
+    duplex_gbs: Amount
+    """The second control: the loaders' copies, while the host copies to the source."""
+    duplex_alone_gbs: Amount
+    """What the second control would read if its flows did not hinder each other."""
+
+
+class PairFigures(Figures):
+    """One GPU's copies to another."""
+
+    peer_access: bool | None = None
+    access_error: str | None = None
+    """What the driver said when it offered peer access and then failed to enable it."""
+    gbs: Amount | None = None
+    """One way, with peer access asked for."""
+    staged_gbs: Amount | None = None
+    two_way_gbs: Amount | None = None
+    """Both directions at once: all bytes over one interval."""
+    latency_us: Amount | None = None
+    staged_latency_us: Amount | None = None
+    route_test: RouteTest | None = None
+
+
+class ProbedGpu(HostFigures):
+    address: Address
     name: str | None = None
 
 
-class MeasuredPair(Record):
-    """Copies from ``src`` to ``dst``, which are the benchmark's own GPU numbers."""
-
-    src: int
-    dst: int
-    peer_access: bool | None = None
-    gbs: float | None = None
-    """One way, with peer access asked for."""
-    staged_gbs: float | None = None
-    two_way_gbs: float | None = None
-    """Both directions at once, added up."""
-    latency_us: float | None = None
-    staged_latency_us: float | None = None
+class ProbedPair(PairFigures):
+    src: Address
+    dst: Address
 
 
 class Measurement(Record):
-    """One run of a benchmark."""
+    """What ``probe`` measured, with the machine's snapshot. It holds no verdicts."""
+
+    format: Literal["pcietopo-measurement"] = MEASUREMENT_FORMAT
+    version: Literal[1] = MEASUREMENT_VERSION
+    taken_at: str
+    gpus: tuple[ProbedGpu, ...] = ()
+    pairs: tuple[ProbedPair, ...] = ()
+    loaded_links: dict[Address, LinkEnd] = Field(default_factory=dict)
+    """What each function on a GPU's way to the CPU reported while copies ran."""
+    aer_errors: dict[Address, Natural] = Field(default_factory=dict)
+    """The rise in each function's error count."""
+    snapshot: Snapshot
+
+    def to_json(self) -> str:
+        """The text of a measurement file, which ``verify`` and ``load`` read."""
+        return self.model_dump_json(indent=1, exclude_none=True) + "\n"
+
+
+@dataclass(frozen=True)
+class NamedGpu:
+    """What a benchmark says of one of its GPUs. The address may lack its domain."""
+
+    address: str | None = None
+    name: str | None = None
+    ids: str | None = None
+
+
+@dataclass
+class Run:
+    """One run of any benchmark, under its own GPU numbers."""
 
     source: str
-    gpus: dict[int, MeasuredGpu]
-    pairs: tuple[MeasuredPair, ...]
+    vendor_id: str | None = None
+    gpus: dict[int, NamedGpu] = field(default_factory=dict)
+    lists_every_gpu: bool = True
+    hosts: dict[int, HostFigures] = field(default_factory=dict)
+    pairs: dict[tuple[int, int], PairFigures] = field(default_factory=dict)
+    unplaced_fault: tuple[Literal["hosts", "pairs"], Fault] | None = None
+    """A failed data check whose GPUs the output does not name."""
+    gaps: list[Missing] = field(default_factory=list)
+    probe: Measurement | None = None

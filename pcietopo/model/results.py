@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
+from pcietopo.model.measurement import RouteTest
 from pcietopo.model.record import Missing, Record
 
 PcieRoute = Literal["direct", "redirected", "root-complex", "cross-numa", "blocked", "unknown"]
@@ -110,6 +111,13 @@ class PairVerdict(Record):
     observed_route: Route | None = None
     data_checked: bool = False
     source: str | None = None
+    peer_access: bool | None = None
+    staged_gbs: float | None = None
+    two_way_gbs: float | None = None
+    latency_us: float | None = None
+    staged_latency_us: float | None = None
+    spread: dict[str, tuple[float, float]] = Field(default_factory=dict)
+    route_test: RouteTest | None = None
 
 
 class GpuVerdict(Record):
@@ -121,6 +129,16 @@ class GpuVerdict(Record):
     loaded_link: Link | None
     errors: int | None
     verdict: Verdict
+    reason: str = ""
+    expected_gbs: tuple[float, float] | None = None
+    spread: dict[str, tuple[float, float]] = Field(default_factory=dict)
+    data_checked: bool = False
+    aer_errors: int | None = None
+    replays: int | None = None
+    uplink_errors: int | None = None
+    link_drops: int | None = None
+    soaked_s: float | None = None
+    source: str | None = None
 
 
 class Report(Record):
@@ -157,7 +175,7 @@ class ExplainReport(Report):
 
 
 class VerifyReport(Report):
-    """``verify --json``."""
+    """``verify --json`` and ``probe --json``."""
 
     pairs: list[PairVerdict]
     gpus: list[GpuVerdict]

@@ -1,5 +1,6 @@
 """All that was read about one machine. Everything downstream is a pure function of this."""
 
+import re
 from typing import Final, Literal
 
 from pcietopo.model.device import Device, LinkEnd, Natural
@@ -9,6 +10,12 @@ SNAPSHOT_FORMAT: Final = "pcietopo-snapshot"
 SNAPSHOT_VERSION: Final = 1
 
 PeerStatus = Literal["ok", "chipset", "gpu", "topology", "registry", "unsupported"]
+
+
+def cpu_numbers(cpu_list: str | None) -> list[int]:
+    """From the kernel's form, such as ``0-7,16``."""
+    spans = re.findall(r"(\d{1,4})(?:-(\d{1,4}))?", cpu_list or "")
+    return [cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1)]
 
 
 class Cpu(Record):
@@ -36,6 +43,11 @@ class Host(Record):
     guest: bool | None = None
     """What the CPU and firmware say. Emulated devices can still give a guest away."""
     container: bool | None = None
+
+    def pci_options(self) -> list[str]:
+        """What follows ``pci=`` on the kernel's command line, one by one."""
+        words = (self.cmdline or "").split()
+        return [part for word in words if word.startswith("pci=") for part in word[4:].split(",")]
 
 
 class NvLink(Record):

@@ -22,6 +22,16 @@ def write_atomically(path: Path, data: bytes) -> None:
         raise OutputError(f"{path}: {error.strerror}. Check the folder and permissions.") from error
 
 
+def refuse_unwritable(path: Path) -> None:
+    """For work that is too long to lose to a mistyped path."""
+    real = Path(os.path.realpath(path))
+    is_stream = path.exists() and not path.is_file() and not path.is_dir()
+    if not is_stream and (path.is_dir() or not os.access(real.parent, os.W_OK | os.X_OK)):
+        raise OutputError(
+            f"{path}: no file can be written there. Check the folder and permissions."
+        )
+
+
 def _replace(path: Path, data: bytes) -> None:
     draft = path.with_name(f".pcietopo-{secrets.token_hex(6)}")
     try:

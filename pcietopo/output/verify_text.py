@@ -1,51 +1,146 @@
-"""``verify``, for the terminal."""
+"""``verify`` and ``probe``, for the terminal."""
 
 from collections import Counter
 from collections.abc import Sequence
 
 from rich.console import Console
+from rich.text import Text
 
-from pcietopo.model.results import FAILING_VERDICTS, PairVerdict, VerifyReport
+from pcietopo.model.address import short_address
+from pcietopo.model.results import FAILING_VERDICTS, GpuVerdict, PairVerdict, VerifyReport
 from pcietopo.output import words
 from pcietopo.output.terminal import ROUTE_STYLES, plain, print_columns, say
+from pcietopo.topology.links import link_shape
 from pcietopo.topology.machine import Machine
 
 _VERDICT_STYLES = {"confirmed": "green", "consistent": "green"} | dict.fromkeys(
     FAILING_VERDICTS, "bold red"
 )
+_NONE = "-"
+
+Row = dict[str, str | Text]
 
 
 def print_verdicts(console: Console, machine: Machine, report: VerifyReport) -> None:
-    notes = {text: n for n, text in enumerate(dict.fromkeys(p.reason for p in report.pairs), 1)}
-    sources = list(dict.fromkeys(pair.source for pair in report.pairs))
+    printer = _Printer(console, machine)
+    named = [gpu.source for gpu in report.gpus] + [pair.source for pair in report.pairs]
+    sources = dict.fromkeys(filter(None, named))
     for source in sources:
         if len(sources) > 1:
-            say(console, f"{source or 'In no benchmark'}:", style="bold")
-        _print_table(console, machine, [p for p in report.pairs if p.source == source], notes)
-        console.print()
-    for text, number in notes.items():
+            say(console, f"{source}:", style="bold")
+        pairs = [pair for pair in report.pairs if pair.source == source]
+        printer.print_gpus([gpu for gpu in report.gpus if gpu.source == source])
+        printer.print_pairs(pairs)
+        printer.print_route_tests([pair for pair in pairs if pair.observed_route])
+    for text, number in printer.notes.items():
         say(console, text, first=f"[{number}] ")
-    if notes:
+    if printer.notes:
         console.print()
-    tally = Counter(pair.verdict for pair in report.pairs)
-    counts = ", ".join(f"{number} {verdict}" for verdict, number in tally.most_common())
-    say(console, f"Ordered pairs: {counts}." if tally else "No pair was measured.", style="bold")
+    say(console, " ".join(_summary(machine, report)) or "Nothing was measured.", style="bold")
 
 
-def _print_table(
-    console: Console, machine: Machine, pairs: Sequence[PairVerdict], notes: dict[str, int]
-) -> None:
-    headings = ("GPUs", "predicted", "expected GB/s", "measured", "verdict", "")
-    table = [[plain(heading, "bold") for heading in headings]]
-    table += [
-        [
-            plain(f"{machine.index_of[pair.src]} -> {machine.index_of[pair.dst]}"),
-            plain(pair.route, ROUTE_STYLES[pair.route]),
-            plain(words.rate_span(pair.expected_gbs)),
-            plain("-" if pair.measured_gbs is None else f"{pair.measured_gbs:.2f}"),
-            plain(pair.verdict, _VERDICT_STYLES.get(pair.verdict, "")),
-            plain(f"[{notes[pair.reason]}]", "dim"),
+def _summary(machine: Machine, report: VerifyReport) -> list[str]:
+    sentences = []
+    for title, verdicts in (("GPUs", report.gpus), ("Ordered pairs", report.pairs)):
+        if tally := Counter(one.verdict for one in verdicts).most_common():
+            sentences.append(f"{title}: {', '.join(f'{n} {verdict}' for verdict, n in tally)}.")
+    if noisy := dict.fromkeys(str(machine.index_of[g.address]) for g in report.gpus if g.errors):
+        sentences.append(f"Link errors rose on GPU {', '.join(noisy)}.")
+    if soaked_s := max((gpu.soaked_s or 0 for gpu in report.gpus), default=0):
+        sentences.append(f"The soak ran for {soaked_s:.0f} s.")
+    return sentences
+
+
+class _Printer:
+    def __init__(self, console: Console, machine: Machine) -> None:
+        self.console = console
+        self.machine = machine
+        self.notes: dict[str, int] = {}
+
+    def print_gpus(self, gpus: Sequence[GpuVerdict]) -> None:
+        rows: list[Row] = [
+            {
+                "GPU": f"{self.machine.index_of[gpu.address]} {short_address(gpu.address)}",
+                "loaded link": link_shape(link.gen, link.width)
+                if (link := gpu.loaded_link)
+                else _NONE,
+                "expected": words.rate_span(gpu.expected_gbs),
+                "to GPU": self._figure(gpu, "h2d_gbs"),
+                "to host": self._figure(gpu, "d2h_gbs"),
+                "errors": plain(_count(gpu.errors), "yellow" if gpu.errors else ""),
+                "verdict": self._verdict(gpu),
+            }
+            for gpu in gpus
         ]
-        for pair in pairs
-    ]
-    print_columns(console, table, right=(2, 3))
+        self._print("Each GPU and the host, in GB/s:", rows, numbers=slice(2, -1))
+
+    def print_pairs(self, pairs: Sequence[PairVerdict]) -> None:
+        rows: list[Row] = [
+            {
+                "GPUs": self._ends(pair),
+                "predicted": plain(pair.route, ROUTE_STYLES[pair.route]),
+                "expected": words.rate_span(pair.expected_gbs),
+                "measured": self._figure(pair, "measured_gbs"),
+                "staged": _rate(pair.staged_gbs),
+                "2-way": _rate(pair.two_way_gbs),
+                "us": _NONE if pair.latency_us is None else f"{pair.latency_us:.1f}",
+                "verdict": self._verdict(pair),
+            }
+            for pair in pairs
+        ]
+        self._print("Each pair, in GB/s, and its latency:", rows, numbers=slice(2, -1))
+
+    def print_route_tests(self, pairs: Sequence[PairVerdict]) -> None:
+        rows: list[Row] = [
+            {
+                "GPUs": self._ends(pair),
+                "to host": ",".join(str(self.machine.index_of.get(a, "?")) for a in test.loaders),
+                "each alone": f"{_rate(test.peer_gbs)} + {_rate(test.load_gbs)}",
+                "together": _rate(test.together_gbs),
+                "uplink takes": _rate(test.uplink_gbs),
+                "shows": pair.observed_route or _NONE,
+            }
+            for pair in pairs
+            if (test := pair.route_test)
+        ]
+        title = "Route test: the pair's copy, beside a copy to the host, in GB/s:"
+        self._print(title, rows, numbers=slice(2, 5))
+
+    def _print(self, title: str, rows: Sequence[Row], numbers: slice) -> None:
+        """Columns with nothing in them are left out."""
+        if not rows:
+            return
+        numeric = list(rows[0])[numbers]
+        shown = [name for name in rows[0] if any(str(row[name]) != _NONE for row in rows)]
+        table = [[plain(name, "bold") for name in shown]]
+        for row in rows:
+            cells = (row[name] for name in shown)
+            table.append([plain(cell) if isinstance(cell, str) else cell for cell in cells])
+        say(self.console, title)
+        print_columns(self.console, table, [n for n, name in enumerate(shown) if name in numeric])
+        self.console.print()
+
+    def _ends(self, pair: PairVerdict) -> str:
+        return f"{self.machine.index_of[pair.src]}>{self.machine.index_of[pair.dst]}"
+
+    def _figure(self, verdict: GpuVerdict | PairVerdict, name: str) -> str:
+        """With half the distance between the lowest and the highest round."""
+        median = getattr(verdict, name)
+        if not median or name not in verdict.spread:
+            return _rate(median)
+        low, high = verdict.spread[name]
+        sign = "~" if self.console.options.ascii_only else "±"
+        return f"{_rate(median)} {sign}{(high - low) / 2 / median:.0%}"
+
+    def _verdict(self, verdict: GpuVerdict | PairVerdict) -> Text:
+        note = self.notes.setdefault(verdict.reason, len(self.notes) + 1)
+        word = plain(verdict.verdict, _VERDICT_STYLES.get(verdict.verdict, ""))
+        return word + plain(f" [{note}]", "dim")
+
+
+def _rate(gbs: float | None) -> str:
+    return _NONE if gbs is None else words.rate(gbs)
+
+
+def _count(number: int | None) -> str:
+    return _NONE if number is None else str(number)

@@ -12,11 +12,14 @@ from pcietopo.rules.case import Case
 from pcietopo.rules.fabric import Fabric
 from pcietopo.rules.routing import Routing
 from pcietopo.topology.links import PhysicalLink
-from pcietopo.topology.machine import narrowest_link
+from pcietopo.topology.machine import Machine, narrowest_link
+from pcietopo.topology.paths import Endpoint
 
 # What packet headers and flow control leave of a link. Gen5 parts use larger payloads.
 _LINK_SHARE = (0.80, 0.87)
 _GEN5_LINK_SHARE = (0.83, 0.90)
+# Reads from the host carry requests too, and CPUs differ in how they split the answers.
+_HOST_SHARE = (0.72, 0.92)
 _TUNNEL_SHARE = (0.62, 0.96)
 _NVLINK_SHARE = (0.90, 0.98)
 _NVLINK_4_SHARE = (0.81, 0.88)
@@ -102,6 +105,15 @@ def staged_estimate(case: Case) -> Estimate:
         share = min(low, share[0]), share[1] if (link.width or 0) < 8 else min(high, share[1])
         cause = "two copies by GeForce 30 cards"
     return _on_link(link, share, cause)
+
+
+def host_estimate(machine: Machine, gpu: Endpoint) -> Estimate:
+    """For copies to and from pinned host memory."""
+    link = narrowest_link(machine.host_links(gpu))
+    if link is None:
+        return Estimate()
+    share = _TUNNEL_SHARE if link.medium == "thunderbolt" else _HOST_SHARE
+    return _on_link(link, share, "packet overhead")
 
 
 def _is_geforce_30(device: Device) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 
-from pcietopo.model.snapshot import Cpu, Host, NumaNode
+from pcietopo.model.snapshot import Cpu, Host, NumaNode, cpu_numbers
 from pcietopo.sources.file_tree import FileTree
 
 _HYPERVISOR_FIRMWARE = re.compile(
@@ -60,13 +60,10 @@ def _numa_nodes(files: FileTree) -> tuple[NumaNode, ...] | None:
 
 def _socket(files: FileTree, cpu_list: str | None) -> int | None:
     """None for a node that spans sockets, as with memory interleaving."""
-    sockets = set()
-    for first, last in re.findall(r"(\d{1,4})(?:-(\d{1,4}))?", cpu_list or ""):
-        for cpu in range(int(first), int(last or first) + 1):
-            sockets.add(
-                files.number(f"sys/devices/system/cpu/cpu{cpu}/topology/physical_package_id")
-            )
-    sockets.discard(None)
+    sockets = {
+        files.number(f"sys/devices/system/cpu/cpu{cpu}/topology/physical_package_id")
+        for cpu in cpu_numbers(cpu_list)
+    } - {None}
     return sockets.pop() if len(sockets) == 1 else None
 
 

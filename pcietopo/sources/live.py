@@ -7,31 +7,66 @@ from pathlib import Path
 from pcietopo.hardware.classes import is_gpu
 from pcietopo.hardware.ids import NVIDIA
 from pcietopo.model.address import short_address
-from pcietopo.model.device import Device
+from pcietopo.model.device import AerCounters, Device, LinkEnd
 from pcietopo.model.record import Missing
 from pcietopo.model.snapshot import Snapshot
 from pcietopo.sources import nvml, udev
 from pcietopo.sources.file_tree import FileTree
 from pcietopo.sources.merge import merge
 from pcietopo.sources.names import complete_identities
-from pcietopo.sources.sysfs import read_sysfs
+from pcietopo.sources.sysfs import DEVICES, aer_counters, read_sysfs, with_registers
 
+ROOT = Path("/")
 # NVML leaves alone a card that is set aside for a guest.
-_PASSTHROUGH_DRIVERS = ("vfio-pci", "pci-stub")
+PASSTHROUGH_DRIVERS = ("vfio-pci", "pci-stub")
 
 
 def scan_live(use_nvml: bool) -> Snapshot:
     listed = udev.list_pci_devices()
-    snapshot = read_sysfs(FileTree(Path("/")), [device.folder for device in listed.values()])
+    snapshot = read_sysfs(FileTree(ROOT), [device.folder for device in listed.values()])
     devices = complete_identities(
         device.model_copy(update={"vendor_name": entry.vendor_name, "name": entry.name})
         if (entry := listed.get(device.address))
         else device
         for device in snapshot.devices
     )
-    now = datetime.now(timezone.utc).isoformat(timespec="seconds")
-    snapshot = snapshot.model_copy(update={"devices": devices, "taken_at": now})
+    snapshot = snapshot.model_copy(update={"devices": devices, "taken_at": timestamp()})
     return merge([("sysfs", snapshot), ("NVML", _ask_driver(devices, use_nvml))])
+
+
+def timestamp() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
+
+
+def is_of_this_machine(snapshot: Snapshot) -> bool:
+    hostname = FileTree(ROOT).text("proc/sys/kernel/hostname")
+    return snapshot.taken_at is not None and snapshot.host.hostname == hostname
+
+
+class LiveFunction:
+    """A function of a snapshot, read again. All is None if something else is at its address."""
+
+    def __init__(self, device: Device) -> None:
+        self._files, self._address = FileTree(ROOT), device.address
+        self._folder = f"{DEVICES}/{device.address}"
+        found = (self._files.text(f"{self._folder}/{name}") for name in ("vendor", "device"))
+        self._is_there = all(
+            text is not None and known in (None, text.removeprefix("0x"))
+            for text, known in zip(found, (device.vendor_id, device.device_id), strict=True)
+        )
+
+    def link(self) -> LinkEnd | None:
+        """This wakes a sleeping device."""
+        if not self._is_there:
+            return None
+        link = with_registers(self._files, self._folder, Device(address=self._address)).link
+        return link if link.gen and link.width else None
+
+    def errors(self) -> AerCounters | None:
+        return aer_counters(self._files, self._folder) if self._is_there else None
+
+    def number(self, attribute: str) -> int | None:
+        return self._files.number(f"{self._folder}/{attribute}") if self._is_there else None
 
 
 def _ask_driver(devices: Sequence[Device], use_nvml: bool) -> Snapshot:
@@ -41,7 +76,7 @@ def _ask_driver(devices: Sequence[Device], use_nvml: bool) -> Snapshot:
         if device.vendor_id == NVIDIA
         and is_gpu(device)
         and not device.virtual_function
-        and device.driver not in _PASSTHROUGH_DRIVERS
+        and device.driver not in PASSTHROUGH_DRIVERS
     ]
     if not use_nvml:
         return _skipped("it was turned off", "leave out --no-nvml") if gpus else Snapshot()

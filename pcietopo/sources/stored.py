@@ -1,43 +1,82 @@
-"""The snapshot file: versioned JSON."""
+"""Our own stored files, snapshots and measurements: versioned JSON."""
 
 import json
 import re
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from pcietopo.errors import InputError
+from pcietopo.model.measurement import MEASUREMENT_FORMAT, MEASUREMENT_VERSION, Measurement
+from pcietopo.model.record import Record
 from pcietopo.model.snapshot import SNAPSHOT_FORMAT, SNAPSHOT_VERSION, Snapshot
 
+R = TypeVar("R", bound=Record)
+
+
+@dataclass(frozen=True)
+class _Kind:
+    noun: str
+    newest: int
+    command: str
+
+
+_KINDS = {
+    SNAPSHOT_FORMAT: _Kind("snapshot", SNAPSHOT_VERSION, "`pcietopo snapshot -o FILE`"),
+    MEASUREMENT_FORMAT: _Kind("measurement", MEASUREMENT_VERSION, "`pcietopo probe -o FILE`"),
+}
 # With the fence or the prose of a forum post around it, too.
-_START = re.compile(rf'\A\s*{{|{{(?=[^{{}}]{{0,500}}"format": ?"{SNAPSHOT_FORMAT}")')
+_START = re.compile(r'\A\s*{|{(?=[^{}]{0,500}"format": ?"pcietopo-(snapshot|measurement)")')
 
 
 def looks_like_json(text: str) -> bool:
     return _START.search(text) is not None
 
 
+def stored_format(text: str) -> str | None:
+    """A measurement holds a snapshot, and a tool may have sorted its keys."""
+    formats = (f for f in reversed(_KINDS) if re.search(rf'"format"\s*:\s*"{f}"', text))
+    return next(formats, None) if looks_like_json(text) else None
+
+
 def parse_snapshot(text: str, name: str) -> Snapshot:
-    again = "Save it again with `pcietopo snapshot -o FILE`."
-    start = _START.search(text)
+    """Of a measurement, the snapshot that it holds."""
+    if stored_format(text) == MEASUREMENT_FORMAT:
+        return parse_measurement(text, name).snapshot
+    return _parse(text, name, SNAPSHOT_FORMAT, Snapshot)
+
+
+def parse_measurement(text: str, name: str) -> Measurement:
+    return _parse(text, name, MEASUREMENT_FORMAT, Measurement)
+
+
+def _parse(text: str, name: str, wanted: str, record: type[R]) -> R:
+    kind, start = _KINDS[wanted], _START.search(text)
+    again = f"Save it again with {kind.command}."
     try:
         document, _ = json.JSONDecoder().raw_decode(text, start.end() - 1 if start else 0)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{name}: damaged JSON ({error}). {again}") from error
-    if document.get("format") != SNAPSHOT_FORMAT:
-        raise InputError(
-            f"{name}: this JSON is not a snapshot. Make one with `pcietopo snapshot -o FILE`."
-        )
-    version = document.get("version")
-    if isinstance(version, int) and version > SNAPSHOT_VERSION:
-        raise InputError(
-            f"{name}: written by a newer pcietopo (snapshot format {version}; this release "
-            f"reads up to {SNAPSHOT_VERSION}). Upgrade pcietopo."
-        )
+    if document.get("format") != wanted:
+        raise InputError(f"{name}: this JSON is not a {kind.noun}. Make one with {kind.command}.")
+    _refuse_newer(document, kind, name)
+    _refuse_newer(document.get("snapshot"), _KINDS[SNAPSHOT_FORMAT], name)
     # `snapshot --json` adds the fields that every JSON answer has.
     facts = {key: value for key, value in document.items() if key not in ("schema", "assumptions")}
     try:
-        return Snapshot.model_validate_json(json.dumps(facts))
+        return record.model_validate_json(json.dumps(facts))
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))
-        raise InputError(f"{name}: damaged snapshot ({where}: {first['msg']}). {again}") from error
+        message = f"{name}: damaged {kind.noun} ({where}: {first['msg']}). {again}"
+        raise InputError(message) from error
+
+
+def _refuse_newer(document: Any, kind: _Kind, name: str) -> None:
+    version = document.get("version") if isinstance(document, dict) else None
+    if isinstance(version, int) and version > kind.newest:
+        raise InputError(
+            f"{name}: written by a newer pcietopo ({kind.noun} format {version}; this release "
+            f"reads up to {kind.newest}). Upgrade pcietopo."
+        )

@@ -39,7 +39,7 @@ def read_sysfs(files: FileTree, folders: Iterable[str] | None = None) -> Snapsho
     }
     untouched = _would_wake_something(cached)
     devices = tuple(
-        device if address in untouched else _with_registers(files, folder_of[address], device)
+        device if address in untouched else with_registers(files, folder_of[address], device)
         for address, device in cached.items()
     )
     missing: tuple[Missing, ...] = ()
@@ -100,7 +100,7 @@ def _cached_facts(
         slot_name=slots.get(address[:-2]) or slots.get(bus_of(address)),
         power_state=_power_state(files, folder, class_id),
         bars=_bars(files.text(f"{folder}/resource")),
-        aer=_aer_counters(files, folder),
+        aer=aer_counters(files, folder),
         **_place(folder),
         **iommu.read(folder),
     )
@@ -140,7 +140,7 @@ def _would_wake_something(devices: dict[str, Device]) -> set[str]:
     return untouched
 
 
-def _with_registers(files: FileTree, folder: str, device: Device) -> Device:
+def with_registers(files: FileTree, folder: str, device: Device) -> Device:
     decoded = _decode(files, folder, device.address)
     device = fill_in(device, decoded)
     if decoded.responds is False or decoded.link.max_gen is not None:
@@ -195,7 +195,7 @@ def _bars(resource: str | None) -> tuple[Bar, ...] | None:
     return tuple(bars)
 
 
-def _aer_counters(files: FileTree, folder: str) -> AerCounters | None:
+def aer_counters(files: FileTree, folder: str) -> AerCounters | None:
     counters = {}
     for severity in ("correctable", "nonfatal", "fatal"):
         text = files.text(f"{folder}/aer_dev_{severity}") or ""

@@ -11,7 +11,7 @@ from pcietopo.topology.nvlink import UNTRACED
 from pcietopo.topology.paths import Endpoint
 from pcietopo.topology.tree import Node
 
-DRIVER_GAP = "the driver's answers on P2P and NVLink"
+DRIVER_GAP = "the driver's answers on P2P"
 
 _ADD_DUMP = "add the output of `sudo lspci -Dvvvnnxxxx` with --from"
 _SCAN_THERE = "run `sudo pcietopo` on that machine"
@@ -164,11 +164,11 @@ def _driver(machine: Machine) -> Iterator[Missing]:
         return
     if not explained and any(device.vendor_id == NVIDIA for device in silent):
         yield Missing(
-            what=DRIVER_GAP,
+            what=f"{DRIVER_GAP} and NVLink",
             remedy=f"{_SCAN_THERE} with the NVIDIA driver loaded, or give --assume p2p=on or off",
         )
     if any(device.vendor_id != NVIDIA for device in silent):
         yield Missing(
-            what="the driver's answers on P2P and GPU fabrics: only NVIDIA's driver is asked",
+            what=f"{DRIVER_GAP} and GPU fabrics: only NVIDIA's driver is asked",
             remedy="ask the vendor's tool, such as `amd-smi topology`, and give --assume p2p=",
         )

@@ -1,0 +1,96 @@
+"""The commands that describe a machine."""
+
+import json
+from pathlib import Path
+
+import click
+
+import pcietopo
+from pcietopo.cli.options import OUTPUT_PATH, Source, assume_option, json_option, source_options
+from pcietopo.cli.printing import is_stdout, print_json, print_report
+
+
+@click.command(epilog="Example: pcietopo show --example mining-rig -o rig.svg")
+@source_options
+@assume_option
+@click.option("--all", "all_devices", is_flag=True, help="Add other devices and empty ports.")
+@click.option("--dot", is_flag=True, help="Print the diagram as Graphviz text.")
+@click.option("-o", "--output", type=OUTPUT_PATH, help="Write a .svg, .png, .pdf or .dot file.")
+@json_option
+def show(source: Source, all_devices: bool, dot: bool, output: Path | None, as_json: bool) -> None:
+    """Draw the tree down to each GPU."""
+    from pcietopo.output import files, show_text, terminal
+
+    if is_stdout(output):
+        dot, output = True, None
+    if as_json and dot and not output:
+        raise pcietopo.UsageError("--dot and --json both print: give one, or add -o FILE")
+    topo = source.read()
+    if output:
+        source.protect(output)
+        files.write_diagram(output, pcietopo.to_dot(topo, all_devices=all_devices))
+    elif dot:
+        click.echo(pcietopo.to_dot(topo, all_devices=all_devices).encode(), nl=False)
+    if as_json:
+        print_json(pcietopo.show(topo).model_dump(mode="json"))
+    elif dot or output:
+        terminal.print_missing(terminal.make_console(stderr=True), topo.missing)
+    else:
+        console = terminal.make_console()
+        terminal.print_provisos(console, topo._machine)
+        pairs = pcietopo.predict_all(topo)
+        show_text.print_tree(console, topo._machine, topo.graph, pairs, all_devices)
+        terminal.print_missing(console, topo.missing)
+
+
+@click.command(epilog="Example: pcietopo matrix --example switch-box --assume acs=off")
+@source_options
+@assume_option
+@click.option("--nics", is_flag=True, help="Add the pairs of a GPU and a NIC.")
+@json_option
+def matrix(source: Source, nics: bool, as_json: bool) -> None:
+    """Predict the route and bandwidth of every pair."""
+    from pcietopo.output.pairs_text import print_matrix
+
+    topo = source.read()
+    report = pcietopo.matrix(topo, nics=nics)
+    print_report(topo, report, as_json, lambda out: print_matrix(out, topo._machine, report.pairs))
+
+
+@click.command(epilog="Example: pcietopo explain 0 1 --example switch-box")
+@click.argument("a")
+@click.argument("b")
+@source_options
+@assume_option
+@json_option
+def explain(source: Source, a: str, b: str, as_json: bool) -> None:
+    """Follow writes from A to B, and say which rules fired.
+
+    A and B are GPU indexes, addresses or UUIDs. One may be a NIC's address.
+    """
+    from pcietopo.output.pairs_text import print_explanation
+
+    topo = source.read()
+    report = pcietopo.explain(topo, a, b)
+    print_report(topo, report, as_json, lambda out: print_explanation(out, topo._machine, report))
+
+
+@click.command(epilog="Example: sudo pcietopo snapshot --redact -o rig.json")
+@source_options
+@click.option("-o", "--output", type=OUTPUT_PATH, help="Write this file instead of printing.")
+@click.option("--redact", is_flag=True, help="Replace host name, UUIDs and serial numbers.")
+@json_option
+def snapshot(source: Source, output: Path | None, redact: bool, as_json: bool) -> None:
+    """Save all that was read, for --from."""
+    from pcietopo.output import files, terminal
+
+    topo = source.read()
+    text = pcietopo.snapshot(topo, redact=redact).to_json()
+    if output and not is_stdout(output):
+        source.protect(output)
+        files.write_atomically(output, text.encode())
+    elif not as_json:
+        click.echo(text.encode(), nl=False)
+    if as_json:
+        print_json({"schema": 1, "assumptions": {}, **json.loads(text)})
+    terminal.print_missing(terminal.make_console(stderr=True), topo.missing)

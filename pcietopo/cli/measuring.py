@@ -1,0 +1,122 @@
+"""The commands that hold predictions against measurements."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+import pcietopo
+from pcietopo.cli.options import (
+    EXIT_INTERRUPTED,
+    OUTPUT_PATH,
+    Source,
+    assume_option,
+    json_option,
+    parse_duration,
+    source_options,
+)
+from pcietopo.cli.printing import is_stdout, print_json, print_report
+
+
+@click.command(epilog="Example: sudo pcietopo probe --quick -o probe.json")
+@source_options
+@assume_option
+@click.option("--gpus", multiple=True, metavar="LIST", help="Probe these only, such as 0,2,3.")
+@click.option("--host-only", is_flag=True, help="Test each GPU's own link, and no pairs.")
+@click.option("--quick", is_flag=True, help="Shorter copies and fewer rounds.")
+@click.option(
+    "--duration",
+    metavar="TIME",
+    callback=parse_duration,
+    help="Soak all host links at once for this long, such as 10m.",
+)
+@click.option("--force", is_flag=True, help="Also busy GPUs, and P2P under a translating IOMMU.")
+@click.option("-o", "--output", type=OUTPUT_PATH, help="Save the measurement, for `verify`.")
+@json_option
+def probe(
+    source: Source, gpus: tuple[str, ...], output: Path | None, as_json: bool, **options: Any
+) -> None:
+    """Measure links and routes, and check the bytes.
+
+    This loads the GPUs, and on a faulty machine a peer copy can hang one until the next boot.
+    Ctrl-C keeps what was measured. Exits 1 if a GPU or pair is slow, corrupt, hung or takes
+    another route, and 3 if nothing could be measured.
+    """
+    from pcietopo.output import files
+
+    if is_stdout(output) and as_json:
+        raise pcietopo.UsageError("-o - and --json both print: give one, or name a file")
+    if output and not is_stdout(output):
+        source.protect(output)
+        files.refuse_unwritable(output)
+    names = [name for item in gpus for name in item.split(",") if name.strip()] if gpus else None
+    measurement, was_stopped = _measure(source, as_json, gpus=names, **options)
+    topo = pcietopo.Topology(measurement.snapshot, assume=source.assume)
+    try:
+        if is_stdout(output):
+            click.echo(measurement.to_json().encode(), nl=False)
+        elif output:
+            files.write_atomically(output, measurement.to_json().encode())
+    finally:
+        # A full disk must not cost the verdicts.
+        report = pcietopo.verify(topo, measurement)
+        if not is_stdout(output):
+            _print_verdicts(topo, report, as_json)
+    sys.exit(EXIT_INTERRUPTED if was_stopped else report.exit_code)
+
+
+def _measure(source: Source, as_json: bool, **options: Any) -> tuple["pcietopo.Measurement", bool]:
+    """And whether it was stopped early."""
+    from pcietopo.api import unmeasured
+    from pcietopo.output.progress import progress_bar
+
+    # `timeout` and service managers stop it this way.
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    topo = source.read()
+    try:
+        with progress_bar() as progress:
+            return pcietopo.probe(topo, nvml=source.nvml, progress=progress, **options), False
+    except pcietopo.ProbeInterrupted as interruption:
+        return interruption.measurement, True
+    except pcietopo.ProbeError as error:
+        if as_json:
+            print_json(unmeasured(topo, error).model_dump(mode="json"))
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+@click.command(epilog="Example: pcietopo verify p2p.txt --from rig.json")
+@click.argument("files", nargs=-1, required=True, type=click.Path(allow_dash=True, readable=False))
+@source_options
+@assume_option
+@json_option
+def verify(source: Source, files: tuple[str, ...], as_json: bool) -> None:
+    """Hold the predictions against saved measurements.
+
+    FILES come from `probe -o`, which needs no --from, or hold the output of
+    p2pBandwidthLatencyTest, simpleP2P, nvbandwidth, TransferBench p2p or rocm-bandwidth-test.
+    Exits as `probe` does.
+    """
+    from pcietopo.api import verify_runs
+    from pcietopo.measure.readers import read_runs
+
+    runs = [run for file in files for run in read_runs(file)]
+    probes = [run.probe for run in runs if run.probe]
+    if probes and not source.paths and source.example is None:
+        topo = pcietopo.Topology(probes[0].snapshot, assume=source.assume)
+    else:
+        topo = source.read()
+    report = verify_runs(topo, runs)
+    _print_verdicts(topo, report, as_json)
+    sys.exit(report.exit_code)
+
+
+def _print_verdicts(
+    topo: "pcietopo.Topology", report: "pcietopo.VerifyReport", as_json: bool
+) -> None:
+    from pcietopo.output.verify_text import print_verdicts
+
+    print_report(topo, report, as_json, lambda out: print_verdicts(out, topo._machine, report))

@@ -1,0 +1,175 @@
+"""The parent's handle on one worker. After trouble, the next request starts a new one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pcietopo.measure.probe.flow import Flow
+from pcietopo.model.measurement import Fault
+from pcietopo.sources.child import Child, ChildEnded, ChildHung
+
+# Without persistence mode the driver brings up every GPU first, which takes seconds apiece.
+OPEN_DEADLINE_S = 90.0
+PREPARE_DEADLINE_S = 30.0
+COPY_DEADLINE_S = 5.0
+# A link can fall from Gen5 to Gen1 between two copies.
+_MOST_SLOWDOWN = 20
+_OUT_OF_MEMORY = 2
+
+
+class Unable(Exception):
+    """The work could not be set up, which says nothing against the hardware."""
+
+    def __init__(self, message: str, code: int | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Trouble(Exception):
+    """Copies failed. ``culprits`` says how each did, and is empty where that is not known."""
+
+    def __init__(self, fault: Fault, culprits: dict[Flow, Fault] | None = None) -> None:
+        super().__init__(fault.detail)
+        self.fault = fault
+        self.culprits = culprits or {}
+
+
+@dataclass(frozen=True)
+class BufferPlan:
+    wanted: int
+    least: int
+    cpus: list[int]
+
+
+class Driver:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.names: dict[str, str | None] = {}
+        """Each GPU that the library shows, by address."""
+        self.stages_with_access_off = True
+        self.plans: dict[str, BufferPlan] = {}
+        self._child: Child | None = None
+        self._sizes: dict[str, int] = {}
+        self._given_up: str | None = None
+        self._running: Sequence[Flow] = ()
+        self._deadline_s = COPY_DEADLINE_S
+
+    def open(self) -> None:
+        if self._given_up:
+            raise Unable(self._given_up)
+        if self._child:
+            return
+        try:
+            self._child = Child("pcietopo.measure.probe.worker")
+            said = self._ask("open", OPEN_DEADLINE_S, setting_up=True, backend=self.name)
+        except (Unable, Trouble, ChildEnded) as error:
+            self.close()
+            self._given_up = f"{self.name} did not start again after an earlier fault."
+            raise Unable(str(error), getattr(error, "code", None)) from error
+        self.names = said["names"]
+        self.stages_with_access_off = said["stages_with_access_off"]
+
+    def close(self) -> None:
+        child, self._child, self._sizes = self._child, None, {}
+        if child and not child.stop():
+            self._given_up = "An earlier copy is stuck in the driver, so more would not be safe."
+
+    def used_share(self, gpu: str) -> float:
+        """Of its memory. Asking takes some, for a context."""
+        self._reach(gpu)
+        free, total = self._ask("memory", PREPARE_DEADLINE_S, setting_up=True, gpu=gpu)
+        return 1 - float(free / total) if total else 0.0
+
+    def buffer_size(self, gpu: str) -> int:
+        """Allocates on first use."""
+        self._reach(gpu)
+        if gpu not in self._sizes:
+            plan = vars(self.plans[gpu])
+            self._sizes[gpu] = self._ask("prepare", PREPARE_DEADLINE_S, True, gpu=gpu, **plan)
+        return self._sizes[gpu]
+
+    def can_access(self, gpu: str, peer: str) -> bool:
+        self._reach(gpu, peer)
+        return bool(self._ask("can_access", PREPARE_DEADLINE_S, True, gpu=gpu, peer=peer))
+
+    def set_peers(self, pairs: Sequence[tuple[str, str]]) -> None:
+        self.open()
+        for pair in pairs:
+            for gpu in pair:
+                self.buffer_size(gpu)
+        self._ask("set_peers", PREPARE_DEADLINE_S, setting_up=True, pairs=pairs)
+
+    def start(
+        self, flows: Sequence[Flow], expected_s: float, checked: bool = False, gate_bytes: int = 0
+    ) -> None:
+        """The copies run on when this returns. If ``checked``, call ``compare`` after them."""
+        for flow in flows:
+            for gpu in flow.gpus:
+                self.buffer_size(gpu)
+        self._running, self._deadline_s = flows, COPY_DEADLINE_S + _MOST_SLOWDOWN * expected_s
+        if checked:
+            self._await("fill", flows=flows)
+        self._ask("start", 2 * self._deadline_s, flows=flows, gate_bytes=gate_bytes)
+
+    def finish(self) -> float:
+        """Seconds from the common start to the last finish."""
+        # Events tick in half microseconds.
+        return max(float(self._await("finish")["seconds"]), 5e-7)
+
+    def compare(self, when: str) -> None:
+        damage = self._await("compare")["damage"]
+        wrong = {
+            flow: Fault(kind="corrupt", detail=f"In {_words(flow)} {when}, {text}.")
+            for flow, text in zip(self._running, damage, strict=True)
+            if text
+        }
+        if wrong:
+            raise Trouble(next(iter(wrong.values())), wrong)
+
+    def _reach(self, *gpus: str) -> None:
+        self.open()
+        if not all(gpu in self.names for gpu in gpus):
+            raise Unable(f"After an earlier fault, {self.name} no longer shows the GPU.")
+
+    def _await(self, action: str, **arguments: Any) -> Any:
+        """The worker keeps the first deadline, since it can name the stuck flows."""
+        limit = self._deadline_s
+        said = self._ask(action, limit + COPY_DEADLINE_S, deadline_s=limit, **arguments)
+        if stuck := [self._running[number] for number in said["stuck"]]:
+            self.close()
+            faults = {f: _hung(f"{_words(f).capitalize()} never finished.") for f in stuck}
+            raise Trouble(faults[stuck[0]], faults)
+        return said
+
+    def _ask(self, action: str, limit_s: float, setting_up: bool = False, **arguments: Any) -> Any:
+        assert self._child is not None
+        self._child.send({"do": action, **arguments})
+        try:
+            said = self._child.receive(limit_s)
+        except ChildHung:
+            detail = f"A call to {self.name} never returned."
+        except ChildEnded as ending:
+            detail = f"The process that called {self.name} crashed ({ending})."
+        else:
+            if "answer" in said:
+                return said["answer"]
+            if said["code"] == _OUT_OF_MEMORY:
+                if not setting_up:
+                    self.close()  # Some copies may be queued.
+                raise Unable(f"Out of memory: {said['error']}.", said["code"])
+            if setting_up:
+                raise Unable(f"{said['error']}.", said["code"])
+            detail = f"A copy failed: {said['error']}."
+        # Many errors poison the process for good.
+        self.close()
+        raise Trouble(_hung(detail))
+
+
+def _hung(detail: str) -> Fault:
+    return Fault(kind="hung", detail=detail)
+
+
+def _words(flow: Flow) -> str:
+    if flow.src is None or flow.dst is None:
+        return f"a copy {'from' if flow.src is None else 'to'} the host"
+    return {"write": "a write", "read": "a read", "relay": "a staged copy"}[flow.mode]

@@ -1,0 +1,123 @@
+"""Timing copies. Each is sized by its own rate, so a narrow link takes no longer than a wide."""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pcietopo.measure.probe.driver import Driver
+from pcietopo.measure.probe.flow import Flow, Mode
+
+_ALIGNMENT = 4096
+_SMALL_BYTES = 64 << 10
+_MOST_REPEATS = 2048
+_LONGEST_SAMPLE_S = 0.2
+_LONGEST_CHECK_S = 0.002
+# Tiny copies wait behind the gate, which lasts longer than queueing them takes.
+_TINY_BYTES, _TINY_COPIES, _GATE_S, _LONG_GATE_S = 16, 32, 0.002, 0.012
+_PAIRS_OF_EIGHT_GPUS = 56
+
+
+class Load(NamedTuple):
+    """A kind of copy, and its rate when it runs alone. The default is Gen1 x1."""
+
+    src: str | None
+    dst: str | None
+    mode: Mode = "write"
+    gbs: float = 0.2
+
+    def flow(self, size: int, repeats: int = 1) -> Flow:
+        return Flow(self.src, self.dst, size, repeats, self.mode)
+
+
+@dataclass(frozen=True)
+class Pace:
+    rounds: int
+    sample_s: float
+    warm_up_s: float
+
+    @classmethod
+    def plan(cls, quick: bool, gpus: int, pairs: int, route_tests: int) -> "Pace":
+        """Share out a budget. With warm-ups and checks, 8 GPUs stay under 60 s, or 10 s."""
+        rounds, budget_s, warm_up_s = (3, 4.2, 0.3) if quick else (5, 42.0, 1.0)
+        series = rounds + 2  # Finding the rate costs up to two samples.
+        # Flows that share a link take twice as long: a round of the route test lasts 8 samples.
+        samples = 2 * series * (gpus + pairs) + rounds * pairs + (8 * rounds + 2) * route_tests
+        budget_s *= max(1, pairs / _PAIRS_OF_EIGHT_GPUS)
+        longest_s = _LONGEST_SAMPLE_S / (5 if quick else 1)
+        return cls(rounds, min(budget_s / max(samples, 1), longest_s), warm_up_s)
+
+
+class Timer:
+    def __init__(self, driver: Driver, pace: Pace) -> None:
+        self.driver = driver
+        self.pace = pace
+
+    def flows(self, loads: Sequence[Load], seconds: float) -> list[Flow]:
+        """Each would last the same time if it ran alone."""
+        sizes = [min(map(self.driver.buffer_size, load.flow(0).gpus)) for load in loads]
+        sized = list(zip(loads, sizes, strict=True))
+        seconds = min(seconds, *(_MOST_REPEATS * size / (load.gbs * 1e9) for load, size in sized))
+        flows = []
+        for load, size in sized:
+            total = load.gbs * 1e9 * seconds
+            repeats = math.ceil(total / size)
+            flows.append(load.flow(max(int(total / repeats) & -_ALIGNMENT, _ALIGNMENT), repeats))
+        return flows
+
+    def run(
+        self, loads: Sequence[Load], seconds: float, meanwhile: Callable[[], object] | None = None
+    ) -> tuple[float, float]:
+        """GB/s and seconds: all bytes over one interval, since a sum of rates would mislead."""
+        flows = self.flows(loads, seconds)
+        self.driver.start(flows, seconds)
+        if meanwhile:
+            meanwhile()
+        took = self.driver.finish()
+        return sum(flow.total_bytes for flow in flows) / took / 1e9, took
+
+    def rate(self, *loads: Load) -> float:
+        return self.run(loads, self.pace.sample_s)[0]
+
+    def tuned(self, load: Load) -> Load:
+        """With its rate found by ever longer copies, which also warm it up."""
+        seconds = self.pace.sample_s
+        for length in (_SMALL_BYTES / (load.gbs * 1e9), seconds / 4, seconds / 2, seconds):
+            load = load._replace(gbs=self.run([load], length)[0])
+        return load
+
+    def rounds(self, *loads: Load) -> list[float]:
+        return [self.rate(*loads) for _ in range(self.pace.rounds)]
+
+    def latencies_us(self, load: Load, host_gbs: float, doubt_above_us: float) -> list[float]:
+        def sample(gate_s: float) -> float:
+            flows = [load.flow(_TINY_BYTES, _TINY_COPIES)]
+            self.driver.start(flows, gate_s, gate_bytes=int(host_gbs * 1e9 * gate_s))
+            return self.driver.finish() / _TINY_COPIES * 1e6
+
+        samples = [sample(_GATE_S) for _ in range(self.pace.rounds)]
+        # A slow CPU would pass for staging. If a longer gate changes the figure, it was that.
+        if doubt_above_us < (found := middle(samples)) and sample(_LONG_GATE_S) < 0.7 * found:
+            samples = [sample(_LONG_GATE_S) for _ in range(self.pace.rounds)]
+        return samples
+
+    def check_small(self, load: Load, when: str) -> None:
+        """Raises ``Trouble`` unless every byte arrives."""
+        self._check([load.flow(_SMALL_BYTES)], when)
+
+    def check_large(self, loads: Sequence[Load], when: str) -> None:
+        self._check([f._replace(repeats=1) for f in self.flows(loads, _LONGEST_CHECK_S)], when)
+
+    def _check(self, flows: Sequence[Flow], when: str) -> None:
+        self.driver.start(flows, _LONGEST_CHECK_S, checked=True)
+        self.driver.finish()
+        self.driver.compare(when)
+
+
+def middle(samples: Sequence[float]) -> float:
+    return tidy(statistics.median(samples))
+
+
+def tidy(figure: float) -> float:
+    return float(f"{figure:.4g}")

@@ -1,0 +1,32 @@
+"""The child process that drives CUDA or HIP: one request in, one answer out.
+
+It judges nothing and keeps no results, so a new one can take over after a hang or a crash.
+"""
+
+import json
+import sys
+from typing import Any
+
+from pcietopo.measure.probe.flow import Flow
+from pcietopo.measure.probe.worker.backend import DriverError
+from pcietopo.measure.probe.worker.bench import Bench
+from pcietopo.measure.probe.worker.cuda import Cuda
+from pcietopo.measure.probe.worker.hip import Hip
+from pcietopo.sources.child import connect_to_parent
+
+BACKENDS = {"CUDA": Cuda, "HIP": Hip}
+
+
+def main() -> None:
+    say = connect_to_parent()
+    bench = None
+    for line in sys.stdin:
+        request: dict[str, Any] = json.loads(line)
+        action = request.pop("do")
+        if "flows" in request:
+            request["flows"] = [Flow(*flow) for flow in request["flows"]]
+        try:
+            bench = bench or Bench(BACKENDS[request.pop("backend")]())
+            say({"answer": getattr(bench, action)(**request)})
+        except DriverError as error:
+            say({"error": str(error), "code": error.code})

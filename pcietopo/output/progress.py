@@ -1,0 +1,22 @@
+"""A progress bar on standard error, where that is a terminal."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+from pcietopo.output.escape import printable
+from pcietopo.output.terminal import make_console
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[float, str], None]]:
+    """Yields a function that takes the share done, and words for what comes next."""
+    console = make_console(stderr=True)
+    columns = BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+    words = TextColumn("{task.description}", markup=False)
+    with Progress(
+        *columns, words, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("", total=1)
+        yield lambda done, text: bar.update(task, completed=done, description=printable(text))
