@@ -1,9 +1,12 @@
 import itertools
+from functools import cache
 
 import pytest
 
 import pcietopo
 from fixtures.builder import rig
+from pcietopo.measure.probe import driver
+from tests import stand_ins
 
 
 @pytest.fixture
@@ -36,3 +39,26 @@ def saved(new_path):
         return path
 
     return save
+
+
+@pytest.fixture(scope="session")
+def stand_in(tmp_path_factory):
+    """Compile a GPU library's stand-in, once, and return its folder."""
+    return cache(lambda name: stand_ins.build(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture
+def bench(stand_in, new_path, monkeypatch):
+    """Make a modelled machine, with simulated GPUs, the one that this process runs on."""
+
+    def bench(*parts, hip=False, **details):
+        libraries = map(stand_in, ["nvml", "cuda", "hip"] if hip else ["nvml", "cuda"])
+        return stand_ins.Bench(new_path(), libraries, parts, **details).install(monkeypatch)
+
+    return bench
+
+
+@pytest.fixture
+def short_deadlines(monkeypatch):
+    monkeypatch.setattr(driver, "COPY_DEADLINE_S", 1.5)
+    monkeypatch.setattr(driver, "_MOST_SLOWDOWN", 0)

@@ -26,7 +26,9 @@ def test_examples_and_links(page):
     text = page.read_text(encoding="utf-8")
     assert text == with_todays_output(text)
     assert doctest.testfile(str(page), module_relative=False, encoding="utf-8").failed == 0
-    assert all((page.parent / target).exists() for target in re.findall(r"]\((.+?)\)", text))
+    for target, heading in re.findall(r"]\((.+?)(?:#(.+?))?\)", text):
+        linked = (page.parent / target).read_text(encoding="utf-8").lower()
+        assert f"# {heading.replace('-', ' ')}\n" in linked or not heading
 
 
 def test_every_rule_is_in_the_manual():
@@ -37,7 +39,9 @@ def test_every_rule_is_in_the_manual():
     assert set(re.findall(r"(?m)^\| `([a-z-]+)` \|", text)) == registered | {"bandwidth"}
 
 
-@pytest.mark.parametrize("record", ["Gpu", "Link", "Pair", "Hop", "PairVerdict"])
+@pytest.mark.parametrize(
+    "record", ["Gpu", "Link", "Pair", "Hop", "PairVerdict", "GpuVerdict", "RouteTest"]
+)
 def test_every_field_is_in_the_reference(record):
     text = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
     assert [name for name in getattr(results, record).model_fields if f"`{name}`" not in text] == []

@@ -4,7 +4,6 @@ umockdev lays our sysfs tree over /sys, and a C stand-in takes the place of NVID
 """
 
 import ctypes.util
-import importlib.metadata
 import json
 import os
 import subprocess
@@ -16,7 +15,8 @@ import pytest
 import pcietopo
 from fixtures.parts import H100_SXM, RTX_3090, RTX_A6000, gpu, nvswitch, root_port, switch
 from pcietopo.sources import udev
-from tests.support import ROOT, gaps, lacking, program, run
+from tests.stand_ins import driver_gpu, laid_over_sys, library_path
+from tests.support import gaps, lacking, run
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="a live scan needs Linux")
 
@@ -30,38 +30,12 @@ main(["snapshot", *sys.argv[1:]])
 SHORT_DEADLINES = "nvml.START_DEADLINE_S = nvml.STEP_DEADLINE_S = 3"
 
 
-@pytest.fixture(scope="session")
-def stand_in(tmp_path_factory):
-    try:
-        files = importlib.metadata.files("nvidia-nvml-dev-cu12")
-    except importlib.metadata.PackageNotFoundError:
-        lacking("nvidia-nvml-dev-cu12, which holds nvml.h,")
-    header = next(file for file in files if file.name == "nvml.h").locate()
-    folder = tmp_path_factory.mktemp("nvml")
-    source = ROOT / "fixtures/nvml_stand_in.c"
-    flags = [
-        "-shared",
-        "-fPIC",
-        "-Werror",
-        f"-I{header.parent}",
-        "-o",
-        folder / "libnvidia-ml.so.1",
-    ]
-    subprocess.run([program("cc"), *flags, source], check=True)
-    return folder
-
-
 @pytest.fixture
 def scan(stand_in, saved):
     def scan(tree, *gpus, flags=(), prepare="", **variables):
-        if not ctypes.util.find_library("umockdev-preload"):
-            lacking("umockdev")
-        environment = os.environ | {
-            "LD_PRELOAD": "libumockdev-preload.so.0",
-            "UMOCKDEV_DIR": str(tree),
-            "LD_LIBRARY_PATH": os.pathsep.join(
-                filter(None, [str(stand_in), os.environ.get("LD_LIBRARY_PATH")])
-            ),
+        environment = os.environ | laid_over_sys(tree)
+        environment |= {
+            "LD_LIBRARY_PATH": library_path(stand_in("nvml")),
             "NVML_STAND_IN": "\n".join(gpus),
         }
         command = [sys.executable, "-c", SCAN.format(prepare=prepare), *flags]
@@ -70,13 +44,6 @@ def scan(stand_in, saved):
         return pcietopo.load(saved(done.stdout))
 
     return scan
-
-
-def driver_gpu(
-    bus, fault="none", write=0, read=0, links=0, remote="-", kind=0, speed=0, ids="26b1"
-):
-    fields = (f"00000000:{bus:02X}:00.0", ids, fault, write, read, links, remote, kind, speed)
-    return " ".join(map(str, fields)) + f" NVIDIA Stand-in {bus}"
 
 
 @pytest.fixture

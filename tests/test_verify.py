@@ -17,7 +17,7 @@ from fixtures.parts import (
     root_port,
     switch,
 )
-from pcietopo.measure.verify import read_measurements
+from pcietopo.measure.readers import read_runs
 from tests.support import SHARED, prose, run, shared
 
 
@@ -217,12 +217,14 @@ def test_genoa_fits_and_one_lowered_cell_is_caught(saved):
 
 def test_every_public_benchmark_is_read_whole():
     shared("measurements/cases.json")
-    runs = read_measurements(sorted(SHARED.glob("measurements/*.p2pbw.txt")))
+    runs = [run for path in SHARED.glob("measurements/*.p2pbw.txt") for run in read_runs(path)]
     assert len(runs) >= 19
     for measurement in runs:
         count = len(measurement.gpus)
         assert len(measurement.pairs) == count * (count - 1), measurement.source
-        assert all(None not in pair.model_dump().values() for pair in measurement.pairs)
+        for pair in measurement.pairs.values():
+            assert None not in (pair.peer_access, pair.gbs, pair.staged_gbs, pair.two_way_gbs)
+            assert None not in (pair.latency_us, pair.staged_latency_us)
 
 
 def test_the_old_layout_on_a_model_of_its_machine(machine):
