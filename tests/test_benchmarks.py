@@ -93,7 +93,7 @@ def test_a_survey_of_simplep2p_runs_is_placed_by_its_labels(machine, saved):
     sick = pcietopo.verify(topo, public("a30x9.simplep2p-iommu-on"))
     assert [pair.verdict for pair in sick.pairs[:4]] == ["corrupt"] * 2 + ["not-measured"] * 2
     assert "may have hung" in sick.pairs[2].reason
-    unlabelled = public("a30x9.simplep2p-iommu-on").read_text().replace("PAIR", "")
+    unlabelled = public("a30x9.simplep2p-iommu-on").read_text().replace("PAIR 0,2", "0-2")
     with pytest.raises(pcietopo.InputError, match="2 GPUs where this machine has 9"):
         pcietopo.verify(topo, saved(unlabelled))
 
@@ -186,6 +186,21 @@ def test_a_failed_check_that_names_no_gpu_still_fails(machine, saved, text):
     report = pcietopo.verify(machine(*cards(2)), saved(text))
     assert [pair.verdict for pair in report.pairs] == ["corrupt"] * 2
     assert "does not say for which" in report.pairs[0].reason
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Running device_to_device_memcpy_write_ce.\n[CUDA_ERROR_LAUNCH_FAILED] in expression",
+        '{"nvbandwidth": {"testcases": [{"name": "device_to_device_memcpy", "status": "Error"}]}}',
+        "> Peer access from A (GPU0) -> A (GPU1) : Yes\nEnabling access between GPU0 and GPU1\n"
+        "CUDA error at simpleP2P.cu:200 code=719(cudaErrorLaunchFailure)",
+    ],
+)
+def test_a_benchmark_whose_copy_failed_is_hung(machine, saved, text):
+    assert [p.verdict for p in pcietopo.verify(machine(*cards(2)), saved(text)).pairs] == [
+        "hung"
+    ] * 2
 
 
 def rocm_text(addresses, checks=None):

@@ -121,6 +121,30 @@ def test_the_rise_in_errors_is_charged_to_the_right_card(bench):
     ]
 
 
+@pytest.mark.parametrize(("name", "verdict"), [("CmpltTO", "unstable"), ("UnsupReq", "confirmed")])
+def test_errors_that_were_not_corrected_fail(bench, name, verdict):
+    parts = root_port(gpu(), files={"aer_dev_nonfatal": "TOTAL_ERR_NONFATAL 0"})
+    machine = bench(parts, aer_errors={"0000:00:01.0": 3}, aer_kind=("nonfatal", name, "NONFATAL"))
+    report = machine.probe(quick=True)
+    assert (verdicts(report), report.exit_code) == ([verdict], verdict == "unstable")
+
+
+def test_a_link_that_wakes_while_it_is_timed_is_timed_again(bench):
+    (card,) = bench(root_port(gpu(idle_gen=1)), ramp_s=0.6).probe(quick=True).gpus
+    assert (card.verdict, card.h2d_gbs) == ("confirmed", approx(26.3, rel=0.01))
+
+
+def test_a_card_that_falls_off_the_bus_in_the_soak_is_found(bench):
+    machine = bench(risers(), faults={(1, HOST): ("illegal", 4e8)})
+
+    def unplug(done, words):
+        if words == "Soak":
+            (machine.tree / "sys/bus/pci/devices/0000:04:00.0/config").write_bytes(b"\xff" * 256)
+
+    report = machine.probe(quick=True, duration=2, progress=unplug)
+    assert verdicts(report) == ["confirmed", "hung", "confirmed"]
+
+
 def test_an_uplinks_errors_are_not_the_cards_own(bench):
     parts = root_port(switch(gpu(files=NO_ERRORS)), files=NO_ERRORS)
     (card,) = bench(parts, aer_errors={"0000:00:01.0": 45}).probe(quick=True).gpus

@@ -105,6 +105,28 @@ def test_two_switches_that_are_one_chip(bench, joined, expected):
     assert outcomes(report)[:2] == [DIRECT_SEEN, expected]
 
 
+def test_a_card_that_pays_for_duplex_is_not_taken_for_a_redirect(bench):
+    parts = root_port(switch(*(gpu(width=8) for _ in range(3))))
+    assert outcomes(bench(parts, duplex_cost=True).probe(quick=True)) == [CANNOT_TELL] * 6
+
+
+def test_a_helper_never_shares_a_link_with_the_direct_route(bench):
+    inner = switch(gpu(width=8), gpu(width=8), uplink=8)
+    assert bench(root_port(switch(inner, gpu(width=8)))).probe(quick=True).exit_code == 0
+    halves = (
+        root_port(switch(switch(gpu(), gpu()), ids=PEX_890XX)),
+        root_port(switch(gpu(), ids=PEX_890XX)),
+    )
+    assert outcomes(bench(*halves, joined_switches=True).probe(quick=True))[1] == CANNOT_TELL
+
+
+def test_silent_staging_shows_where_no_route_was_predicted(bench):
+    machine = bench(
+        root_port(switch(gpu(), gpu())), rig_options={"root": False}, silently_staged=ALL
+    )
+    assert outcomes(machine.probe(quick=True)) == [("unpredicted", "staged")] * 2
+
+
 def test_a_pair_on_root_ports_has_no_route_test(bench):
     report = bench(root_port(gpu()), root_port(gpu())).probe(quick=True)
     assert (outcomes(report), report.pairs[0].route_test) == ([CANNOT_TELL] * 2, None)

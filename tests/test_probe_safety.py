@@ -86,10 +86,34 @@ def test_a_gpu_that_hangs_with_two_others_is_left_out(bench):
 
 def test_nothing_more_runs_beside_a_worker_that_will_not_die(bench, monkeypatch):
     stop = child.Child.stop
-    monkeypatch.setattr(child.Child, "stop", lambda self: not stop(self))
+    monkeypatch.setattr(child.Child, "stop", lambda *given: not stop(*given))
     report = bench(cards(3), faults={(0, 2): "crash"}).probe(quick=True)
     assert [pair.verdict for pair in report.pairs][:3] == ["confirmed", "hung", "confirmed"]
     assert all("would not be safe" in pair.reason for pair in report.pairs[3:])
+
+
+@pytest.mark.parametrize(
+    ("parts", "faults", "expected"),
+    [
+        ([cards(3, width=8)], {(2, HOST): ("stall", 4e9)}, ["confirmed"] * 2 + ["hung"]),
+        ([root_port(gpu())] * 2, {(1, HOST): ("flip", 4.8e9)}, ["confirmed", "corrupt"]),
+    ],
+)
+def test_a_host_link_that_fails_late_is_not_blamed_on_a_pair(
+    bench, short_deadlines, parts, faults, expected
+):
+    report = bench(*parts, faults=faults).probe(quick=True)
+    assert [card.verdict for card in report.gpus] == expected
+    assert not {"hung", "corrupt"} & {pair.verdict for pair in report.pairs}
+
+
+def test_the_iommu_is_read_afresh(bench):
+    machine = bench(cards(2), rig_options={"iommu": "identity"})
+    topo = pcietopo.scan()
+    for kind in machine.tree.glob("sys/kernel/iommu_groups/*/type"):
+        kind.write_text("DMA-FQ")
+    pcietopo.probe(topo, quick=True)
+    assert machine.journal("peer") == []
 
 
 def test_a_gpu_whose_host_copy_hangs(bench, short_deadlines):
@@ -100,12 +124,8 @@ def test_a_gpu_whose_host_copy_hangs(bench, short_deadlines):
 
 @LIBRARIES
 def test_out_of_memory(bench, ids):
-    nvml = [driver_gpu(bus) for bus in (3, 4, 5)]
-    parts = cards(3, ids, files={"gpu_busy_percent": 0})
-    truth = {"free_mib": {0: 2}, "gpu_faults": {1: "fragmented"}}
-    report = bench(parts, hip=True, nvml=nvml if ids != RX_7900 else None, **truth).probe(
-        quick=True
-    )
+    machine = bench(cards(3, ids), hip=True, free_mib={0: 2}, gpu_faults={1: "fragmented"})
+    report = machine.probe(quick=True, force=True)
     assert [card.verdict for card in report.gpus] == ["not-measured", "confirmed", "confirmed"]
     assert "Out of memory" in report.gpus[0].reason
     assert (set(by_pair(report)), report.exit_code) == ({(0, 1), (0, 2), (1, 0), (2, 0)}, 0)
@@ -117,6 +137,11 @@ def test_out_of_memory(bench, ids):
         (cards(2), {"nvml": [driver_gpu(3), driver_gpu(4, "training")]}, "process 4242"),
         (cards(2), {"nvml": [driver_gpu(3), driver_gpu(4, "rendering")]}, "97% utilised"),
         (cards(2), {"free_mib": {1: 24}}, "half of its memory"),
+        (
+            cards(2, RX_7900, files={"gpu_busy_percent": 0}),
+            {"free_mib": {1: 24}, "hip": True},
+            "memory",
+        ),
         (
             root_port(switch(gpu(RX_7900), gpu(RX_7900, files={"gpu_busy_percent": 99}))),
             {"hip": True},
@@ -155,7 +180,7 @@ def test_under_a_translating_iommu_only_host_and_staged_copies_run(bench, ids, a
 
 def test_a_copy_that_acs_blocks_is_not_tried(bench):
     machine = bench(root_port(switch(port(gpu(), acs=EC, egress_ports=(1,)), gpu())))
-    assert "ACS blocks" in machine.probe(quick=True).pairs[0].reason
+    assert "ACS blocks" in machine.probe({"acs": "off"}, quick=True).pairs[0].reason
     assert [words[0] for words in machine.journal("peer")] == ["0000:04:00.0"]
 
 
@@ -181,6 +206,7 @@ def test_gpus_that_cannot_take_part_say_why(bench):
     report = bench(*map(root_port, (gpu(), *others)), gpu_faults={1: "exclusive"}).probe(quick=True)
     said = ["every byte", "vfio-pci", "NVIDIA and AMD", "off the bus", "DEVICE_UNAVAILABLE"]
     assert [words in card.reason for words, card in zip(said, report.gpus, strict=True)] == [1] * 5
+    assert (report.gpus[3].verdict, report.exit_code) == ("hung", 1)
 
 
 @pytest.mark.parametrize(
@@ -249,7 +275,7 @@ def wait_until(condition):
         time.sleep(0.05)
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_a_signal_during_a_hang(bench, tmp_path, how):
     machine = bench(cards(3), faults={(0, 2): "block"})
     with start_probe(machine, "--quick", "--json", "-o", tmp_path / "p.json") as process:

@@ -52,7 +52,7 @@ def test_redaction_hides_identity_and_keeps_the_answers(machine, saved):
 def test_the_frozen_file_of_format_1_opens_whole():
     path = ROOT / "fixtures/snapshot-v1.json"
     topo = pcietopo.load(path)
-    assert json.loads(topo.snapshot.to_json()) == json.loads(path.read_text())
+    assert json.loads(topo.snapshot.to_json()) == json.loads(path.read_text()) | {"version": 2}
     assert [(card.state, card.host_ceiling_gbs) for card in topo.gpus] == [
         ("ok", 15.754),
         ("ok", 7.877),
@@ -64,7 +64,7 @@ def test_the_frozen_file_of_format_1_opens_whole():
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [
-        ('"version": 1', '"version": 2', "newer pcietopo"),
+        ('"version": 2', '"version": 3', "newer pcietopo"),
         ('"width": 16', '"width": "wide"', r"damaged snapshot \(devices\.1\.link\.width"),
         ('"parent": "0000:00:01.0"', '"parent": "0000:01:00.0"', "loop"),
         ('"devices"', "devices", "damaged JSON"),

@@ -1,6 +1,5 @@
 """The commands that hold predictions against measurements."""
 
-import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from pcietopo.cli.options import (
     json_option,
     parse_duration,
     source_options,
+    stopping_gently,
 )
 from pcietopo.cli.printing import is_stdout, print_json, print_report
 
@@ -72,11 +72,9 @@ def _measure(source: Source, as_json: bool, **options: Any) -> tuple["pcietopo.M
     from pcietopo.api import unmeasured
     from pcietopo.output.progress import progress_bar
 
-    # `timeout` and service managers stop it this way.
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     topo = source.read()
     try:
-        with progress_bar() as progress:
+        with stopping_gently(), progress_bar() as progress:
             return pcietopo.probe(topo, nvml=source.nvml, progress=progress, **options), False
     except pcietopo.ProbeInterrupted as interruption:
         return interruption.measurement, True
@@ -84,8 +82,6 @@ def _measure(source: Source, as_json: bool, **options: Any) -> tuple["pcietopo.M
         if as_json:
             print_json(unmeasured(topo, error).model_dump(mode="json"))
         raise
-    finally:
-        signal.signal(signal.SIGTERM, before)
 
 
 @click.command(epilog="Example: pcietopo verify p2p.txt --from rig.json")

@@ -3,8 +3,10 @@
 import functools
 import io
 import re
+import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -62,6 +64,21 @@ class Source:
     def protect(self, output: Path) -> None:
         if output.exists() and any(Path(p).exists() and output.samefile(p) for p in self.paths):
             raise pcietopo.UsageError(f"{output} is also an input: write to another file")
+
+
+@contextmanager
+def stopping_gently() -> Iterator[None]:
+    """`timeout`, a service manager or a dropped connection stop the work as Ctrl-C does."""
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    # Under nohup, SIGHUP is to stay ignored.
+    numbers = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def parse_duration(ctx: click.Context, param: click.Parameter, text: str | None) -> float | None:

@@ -20,6 +20,8 @@ class Model:
     """NVLinks on a module."""
     own_cpu_link: bool = False
     """Host copies take a coherent link, so the PCIe link says nothing of their speed."""
+    bridged_links: int | None = None
+    """The NVLinks that work with every bridge fitted, where the chip has more."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ _NVIDIA_MODELS = {
     "15f0": Model("Quadro GP100", "bridge"),
     "15f9": Model("Tesla P100 SXM2 16GB", "module", 4),
     "1db1 1df5": Model("Tesla V100 SXM2 16GB", "module", 6),
-    "1db2 1db7": Model("Tesla V100 DGXS", "bridge"),
+    "1db2 1db7": Model("Tesla V100 DGXS", "bridge", bridged_links=4),
     "1db5": Model("Tesla V100 SXM2 32GB", "module", 6),
     "1db8": Model("Tesla V100 SXM3 32GB", "module", 6),
     "1dba": Model("Quadro GV100", "bridge"),
@@ -88,10 +90,10 @@ _NVIDIA_MODELS = {
     "20b1 20f1": Model("A100 PCIe 40GB", "bridge"),
     "20b2": Model("A100 SXM4 80GB", "module", 12),
     "20b5": Model("A100 PCIe 80GB", "bridge"),
-    "20b7": Model("A30 PCIe", "bridge"),
+    "20b7": Model("A30 PCIe", "bridge", bridged_links=4),
     "20f3": Model("A800-SXM4-80GB", "module", 8),
-    "20f5": Model("A800 80GB PCIe", "bridge"),
-    "20f6": Model("A800 40GB PCIe", "bridge"),
+    "20f5": Model("A800 80GB PCIe", "bridge", bridged_links=8),
+    "20f6": Model("A800 40GB PCIe", "bridge", bridged_links=8),
     "2203": Model("GeForce RTX 3090 Ti", "bridge"),
     "2204": Model("GeForce RTX 3090", "bridge"),
     "2230": Model("RTX A6000", "bridge"),
@@ -99,12 +101,12 @@ _NVIDIA_MODELS = {
     "2232": Model("RTX A4500", "bridge"),
     "2233": Model("RTX A5500", "bridge"),
     "2235": Model("A40", "bridge"),
-    "2321": Model("H100 NVL", "bridge"),
-    "2322": Model("H800 PCIe", "bridge"),
+    "2321": Model("H100 NVL", "bridge", bridged_links=12),
+    "2322": Model("H800 PCIe", "bridge", bridged_links=8),
     "2324": Model("H800", "module", 8),
     "2329 232c": Model("H20", "module", 18),
     "2330": Model("H100 SXM5 80GB", "module", 18),
-    "2331": Model("H100 PCIe", "bridge"),
+    "2331": Model("H100 PCIe", "bridge", bridged_links=12),
     "2335": Model("H200 SXM 141GB", "module", 18),
     "233b": Model("H200 NVL", "bridge"),
     "2342 2348": Model("GH200", "module", 18, own_cpu_link=True),
@@ -188,6 +190,14 @@ def is_geforce(device: Device) -> bool | None:
         # Within a block, workstation and server parts take ids 30-3f and 70-7f.
         return not chip.datacentre_only and int(device.device_id, 16) & 0x30 != 0x30
     return False if "[" in name else None
+
+
+def narrows_when_idle(device: Device) -> bool:
+    """amdgpu's power states set a Radeon's lanes as well as its speed; laptop parts do the same."""
+    name = model.name if (model := find_model(device)) else device.name or ""
+    if device.vendor_id == ATI:
+        return "Instinct" not in name and device.class_id != "1200"
+    return re.search("Mobile|Laptop", name) is not None
 
 
 def stock_driver_refuses_p2p(device: Device) -> bool | None:

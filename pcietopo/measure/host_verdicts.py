@@ -29,7 +29,7 @@ class HostTrial:
 
     @cached_property
     def record(self) -> Gpu:
-        return self.machine.records[self.machine.index_of[self.gpu.address]]
+        return self.machine.record(self.gpu)
 
     @cached_property
     def rates(self) -> list[float]:
@@ -58,6 +58,11 @@ class HostTrial:
         counts = [n for n in (self.aer_errors, self.measured.replays) if n is not None]
         return sum(counts) if counts else None
 
+    @cached_property
+    def uncorrected_at(self) -> list[str]:
+        rises = self.probe.aer_uncorrected if self.probe else {}
+        return [node.short for node in self.gpu.node.chain if rises.get(node.address)]
+
     def _rise(self, nodes: list[Node]) -> int | None:
         rises = self.probe.aer_errors if self.probe else {}
         counts = [rises[node.address] for node in nodes if node.address in rises]
@@ -74,7 +79,7 @@ def faulty(trial: HostTrial) -> Judged:
     fault = trial.measured.fault
     if fault is None:
         return None
-    return Answer(fault.kind, f"{fault.detail} Look at its riser, its power and the kernel log.")
+    return Answer(fault.kind, f"{fault.detail} Look at the kernel log, the risers and the power.")
 
 
 @HOST_VERDICTS.rule
@@ -83,6 +88,18 @@ def no_figure(trial: HostTrial) -> Judged:
     if trial.rates and not trial.measured.skipped:
         return None
     return Answer("not-measured", trial.measured.skipped or "The benchmark has no figure for it.")
+
+
+@HOST_VERDICTS.rule
+def uncorrected(trial: HostTrial) -> Judged:
+    """The bytes that were compared arrived, but a link lost packets for good."""
+    if not trial.uncorrected_at:
+        return None
+    message = (
+        f"Errors that the hardware could not correct were logged at "
+        f"{', '.join(trial.uncorrected_at)}. Look at that link's riser and the kernel log."
+    )
+    return Answer("unstable", message)
 
 
 @HOST_VERDICTS.rule

@@ -78,7 +78,7 @@ def _is_integrated(machine: Machine, named: NamedGpu, vendor_id: str | None) -> 
 
 
 def _name(machine: Machine, gpu: Endpoint) -> str:
-    return machine.records[machine.index_of[gpu.address]].name
+    return machine.record(gpu).name
 
 
 def _is_other_model(

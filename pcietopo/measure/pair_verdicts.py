@@ -139,7 +139,7 @@ def faulty(trial: Trial) -> Judged:
 @VERDICTS.rule
 def no_figure(trial: Trial) -> Judged:
     """The benchmark has no one-way figure for the pair."""
-    if trial.gbs is not None:
+    if trial.gbs is not None and not (trial.measured.skipped and trial.measured.gbs):
         return None
     message = trial.measured.skipped or "The benchmark has no one-way figure for it."
     return Answer(Judgement("not-measured"), message)
@@ -186,7 +186,7 @@ def above_pcie(trial: Trial) -> Judged:
 @VERDICTS.rule
 def staged_instead(trial: Trial) -> Judged:
     """Peer access was expected, but the latency is that of staging."""
-    if trial.predicted.route in ("staged", "unknown") or not trial.looks_staged:
+    if trial.predicted.route == "staged" or not trial.looks_staged:
         return None
     staged = trial.measured.staged_gbs
     # Under HIP the probe stages by itself, and the runtime's own staging is slower than that.
@@ -194,7 +194,8 @@ def staged_instead(trial: Trial) -> Judged:
     if staged is None or not low * staged <= trial.rate <= high * staged:
         return None
     message = "Rate and latency are those with peer access off: the copies are staged."
-    return Answer(Judgement("contradicted", "staged"), message)
+    verdict: Verdict = "unpredicted" if trial.predicted.route == "unknown" else "contradicted"
+    return Answer(Judgement(verdict, "staged"), message)
 
 
 @VERDICTS.rule

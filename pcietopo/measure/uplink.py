@@ -17,7 +17,7 @@ LINE_RATE_SLACK = 1.03
 _FULL_UPLINK = 1.1
 _LEAST_CONTRAST = 1.4
 _LEAST_OVERLAP = 0.6
-_LEAST_CONTRAST_AFTER_OVERLAP = 1.2
+_MOST_OF_DIRECT = 0.8
 
 
 class Sighting(NamedTuple):
@@ -26,18 +26,21 @@ class Sighting(NamedTuple):
     """What shows the route, or why nothing could."""
 
 
-def avoidable_uplink(routing: Routing) -> PhysicalLink | None:
-    """The narrowest link that the source's writes cross only if they go via the CPU."""
+def avoidable_links(routing: Routing) -> list[PhysicalLink]:
+    """Those that the source's writes cross only if they go via the CPU."""
     case = routing.case
     if not case.cpu_links or routing.used_fabric:
-        return None
+        return []
     if case.switch:
-        return narrowest_link([link for link in case.src.links if link not in case.direct_links])
+        return [link for link in case.src.links if link not in case.direct_links]
     if partitioned_switch(routing):
         top = [node for node in case.src.head.chain[1:] if node.role == "upstream"][-1]
-        lower_ends = [link.lower for link in case.src.links]
-        return narrowest_link(case.src.links[lower_ends.index(top.address) :])
-    return None
+        return case.src.links[[link.lower for link in case.src.links].index(top.address) :]
+    return []
+
+
+def avoidable_uplink(routing: Routing) -> PhysicalLink | None:
+    return narrowest_link(avoidable_links(routing))
 
 
 def read_route_test(test: RouteTest, uplink: PhysicalLink) -> Sighting:
@@ -54,10 +57,10 @@ def read_route_test(test: RouteTest, uplink: PhysicalLink) -> Sighting:
     overlap = min(test.duplex_gbs / test.duplex_alone_gbs, 1) if test.duplex_alone_gbs else 0
     if alone < _LEAST_CONTRAST * usable:
         return Sighting(None, f"{name} is too wide: it would carry the test's copies either way")
-    if overlap < _LEAST_OVERLAP or alone * overlap < _LEAST_CONTRAST_AFTER_OVERLAP * usable:
-        return Sighting(None, "copies hinder each other here even where they share no link")
     if test.together_gbs > usable * _FULL_UPLINK:
         return Sighting(None, "the route test's total lies between what the two routes give")
+    if overlap < _LEAST_OVERLAP or test.together_gbs > _MOST_OF_DIRECT * alone * overlap:
+        return Sighting(None, "copies hinder each other here even where they share no uplink")
     return Sighting(
         "via-cpu", f"Beside copies to the host it adds nothing to the total: they share {name}."
     )

@@ -41,7 +41,7 @@ def judge(machine: Machine, runs: Sequence[Run]) -> Verdicts:
         if run.probe and own:
             if not _is_same_scan(run.probe.snapshot, machine.snapshot):
                 join_gpus(machine, run)  # Refuses another machine's.
-            scanned = Machine(run.probe.snapshot, machine.assumptions)
+            scanned = machine.with_facts(run.probe.snapshot)
         _judge_run(scanned, run, found)
     # A probe lists the pairs that it was asked for, and a host-only one has none.
     if not all(run.probe for run in runs):
@@ -77,7 +77,7 @@ def under_load(snapshot: Snapshot, probe: Measurement) -> Snapshot:
 def _judge_run(scanned: Machine, run: Run, found: Verdicts) -> None:
     machine = scanned
     if run.probe:
-        machine = Machine(under_load(scanned.snapshot, run.probe), scanned.assumptions)
+        machine = scanned.with_facts(under_load(scanned.snapshot, run.probe))
     gpus = join_gpus(machine, run)
     hosts, pairs = _with_unplaced_fault(run, list(gpus))
     for number, figures in hosts.items():
@@ -93,7 +93,7 @@ def _with_unplaced_fault(
     """A failed check that names no GPU must not pass, so it stands against all that it may mean."""
     hosts, pairs = dict(run.hosts), dict(run.pairs)
     scope, fault = run.unplaced_fault or (None, None)
-    failed = {"fault": fault, "data_checked": True}
+    failed = {"fault": fault, "data_checked": fault is not None and fault.kind == "corrupt"}
     if scope == "hosts" or (scope and len(numbers) == 1):
         hosts = {n: hosts.get(n, HostFigures()).model_copy(update=failed) for n in numbers}
     elif scope:

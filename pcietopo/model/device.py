@@ -96,6 +96,42 @@ class Atomics(Record):
     blocks_egress: bool = False
 
 
+# The bits of AER's two status registers, under lspci's names.
+CORRECTABLE_BITS = {
+    "RxErr": 0,
+    "BadTLP": 6,
+    "BadDLLP": 7,
+    "Rollover": 8,
+    "Timeout": 12,
+    "AdvNonFatalErr": 13,
+    "NonFatalErr": 13,
+    "CorrIntErr": 14,
+    "HeaderOF": 15,
+}
+UNCORRECTABLE_BITS = {
+    "DLP": 4,
+    "SDES": 5,
+    "TLP": 12,
+    "FCP": 13,
+    "CmpltTO": 14,
+    "CmpltAbrt": 15,
+    "UnxCmplt": 16,
+    "RxOF": 17,
+    "MalfTLP": 18,
+    "ECRC": 19,
+    "UnsupReq": 20,
+    "ACSViol": 21,
+    "UncorrIntErr": 22,
+}
+
+
+AER_SEVERITIES = ("correctable", "nonfatal", "fatal")
+# Software causes these on healthy machines, by asking for registers that do not exist.
+HARMLESS_ERRORS = frozenset(
+    {"NonFatalErr", "AdvNonFatalErr", "Advisory Non-Fatal", "UnsupReq", "Unsupported Request"}
+)
+
+
 class AerCounters(Record):
     """The kernel's counts since boot, by error name, totals included."""
 
@@ -103,14 +139,23 @@ class AerCounters(Record):
     nonfatal: dict[str, int] | None = None
     fatal: dict[str, int] | None = None
 
+    def kinds(self, severity: str) -> dict[str, int]:
+        """The named errors that have occurred, without the harmless ones."""
+        counts: dict[str, int] = getattr(self, severity) or {}
+        named = {name: n for name, n in counts.items() if n and not name.startswith("TOTAL_")}
+        return {k: n for k, n in named.items() if k not in HARMLESS_ERRORS or severity == "fatal"}
+
     def count(self, *severities: str) -> int:
         """One error can set several names, so the kernel's own total is used where it has one."""
-        total = 0
-        for severity in severities or ("correctable", "nonfatal", "fatal"):
+        found = 0
+        for severity in severities or AER_SEVERITIES:
             counts: dict[str, int] = getattr(self, severity) or {}
-            totals = [count for name, count in counts.items() if name.startswith("TOTAL_")]
-            total += sum(totals or counts.values())
-        return total
+            kinds = self.kinds(severity)
+            totals = {name: n for name, n in counts.items() if name.startswith("TOTAL_")}
+            harmless = sum(n for name, n in counts.items() if name not in kinds | totals)
+            total = sum(totals.values()) - harmless if totals else sum(kinds.values())
+            found += max(total, *kinds.values(), 0)
+        return found
 
 
 class Device(Record):
@@ -141,6 +186,7 @@ class Device(Record):
     """From a port's slot register: the slot below this port."""
 
     power_state: str | None = None
+    busy_percent: Natural | None = None
     responds: bool | None = None
     """False where config space reads all ones."""
     memory_enabled: bool | None = None
@@ -155,6 +201,8 @@ class Device(Record):
     atomics: Atomics | None = None
     bars: tuple[Bar, ...] | None = None
     resizable_bars: tuple[ResizableBar, ...] | None = None
+    prefetch_window: Natural | None = None
+    """For a bridge: the bytes of address space that large BARs below it share."""
     iommu_group: Natural | None = None
     iommu: IommuMode | None = None
     aer: AerCounters | None = None

@@ -57,7 +57,7 @@ class RouteTest(Record):
     uplink_gbs: Amount
     """The first control: the source and the loaders all copy to the host."""
     duplex_gbs: Amount
-    """The second control: the loaders' copies, while the host copies to the source."""
+    """The second control: the test again, with a copy from the host in the peer copy's place."""
     duplex_alone_gbs: Amount
     """What the second control would read if its flows did not hinder each other."""
 
@@ -100,6 +100,8 @@ class Measurement(Record):
     """What each function on a GPU's way to the CPU reported while copies ran."""
     aer_errors: dict[Address, Natural] = Field(default_factory=dict)
     """The rise in each function's error count."""
+    aer_uncorrected: dict[Address, Natural] = Field(default_factory=dict)
+    """The part of that which the hardware could not mend."""
     snapshot: Snapshot
 
     def to_json(self) -> str:

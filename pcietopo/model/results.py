@@ -19,9 +19,10 @@ Verdict = Literal[
     "contradicted",
     "corrupt",
     "hung",
+    "unstable",
     "not-measured",
 ]
-FAILING_VERDICTS = frozenset({"slow", "contradicted", "corrupt", "hung"})
+FAILING_VERDICTS = frozenset({"slow", "contradicted", "corrupt", "hung", "unstable"})
 
 
 class Link(Record):

@@ -7,7 +7,7 @@ from pcietopo.model.device import Device, LinkEnd, Natural
 from pcietopo.model.record import Address, HexId, Missing, Record
 
 SNAPSHOT_FORMAT: Final = "pcietopo-snapshot"
-SNAPSHOT_VERSION: Final = 1
+SNAPSHOT_VERSION: Final = 2
 
 PeerStatus = Literal["ok", "chipset", "gpu", "topology", "registry", "unsupported"]
 
@@ -32,6 +32,14 @@ class NumaNode(Record):
     socket: Natural | None = None
 
 
+class FirmwareSlot(Record):
+    """An SMBIOS record, true or not."""
+
+    name: str
+    address: Address
+    in_use: bool | None = None
+
+
 class Host(Record):
     hostname: str | None = None
     product: str | None = None
@@ -43,10 +51,16 @@ class Host(Record):
     guest: bool | None = None
     """What the CPU and firmware say. Emulated devices can still give a guest away."""
     container: bool | None = None
+    slots: tuple[FirmwareSlot, ...] | None = None
+
+    def kernel_options(self) -> list[str]:
+        words = (self.cmdline or "").replace('"', "").split()
+        # What follows "--" is for init.
+        return words[: words.index("--")] if "--" in words else words
 
     def pci_options(self) -> list[str]:
         """What follows ``pci=`` on the kernel's command line, one by one."""
-        words = (self.cmdline or "").split()
+        words = self.kernel_options()
         return [part for word in words if word.startswith("pci=") for part in word[4:].split(",")]
 
 
@@ -80,6 +94,7 @@ class DriverGpu(Record):
     lost: bool = False
     performance_state: Natural | None = None
     link: LinkEnd = LinkEnd()
+    pcie_replays: Natural | None = None
     bar1_bytes: Natural | None = None
     memory_bytes: Natural | None = None
     nvlinks: tuple[NvLink, ...] | None = None
@@ -90,7 +105,8 @@ class Snapshot(Record):
     """The facts about a machine, free of assumptions and verdicts."""
 
     format: Literal["pcietopo-snapshot"] = SNAPSHOT_FORMAT
-    version: Literal[1] = SNAPSHOT_VERSION
+    version: Literal[1, 2] = SNAPSHOT_VERSION
+    """Each version has only added fields."""
     taken_at: str | None = None
     modelled: bool = False
     """True for a machine that was made up, such as the bundled examples."""

@@ -1,7 +1,7 @@
 """A progress bar on standard error, where that is a terminal."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
@@ -15,8 +15,14 @@ def progress_bar() -> Iterator[Callable[[float, str], None]]:
     console = make_console(stderr=True)
     columns = BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
     words = TextColumn("{task.description}", markup=False)
-    with Progress(
+    bar = Progress(
         *columns, words, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("", total=1)
+    )
+    task = bar.add_task("", total=1)
+    bar.start()
+    try:
         yield lambda done, text: bar.update(task, completed=done, description=printable(text))
+    finally:
+        # A terminal that has gone must not cost the results.
+        with suppress(OSError):
+            bar.stop()

@@ -31,7 +31,7 @@ def print_verdicts(console: Console, machine: Machine, report: VerifyReport) -> 
         pairs = [pair for pair in report.pairs if pair.source == source]
         printer.print_gpus([gpu for gpu in report.gpus if gpu.source == source])
         printer.print_pairs(pairs)
-        printer.print_route_tests([pair for pair in pairs if pair.observed_route])
+        printer.print_route_tests([pair for pair in pairs if pair.route_test])
     for text, number in printer.notes.items():
         say(console, text, first=f"[{number}] ")
     if printer.notes:
@@ -44,8 +44,9 @@ def _summary(machine: Machine, report: VerifyReport) -> list[str]:
     for title, verdicts in (("GPUs", report.gpus), ("Ordered pairs", report.pairs)):
         if tally := Counter(one.verdict for one in verdicts).most_common():
             sentences.append(f"{title}: {', '.join(f'{n} {verdict}' for verdict, n in tally)}.")
-    if noisy := dict.fromkeys(str(machine.index_of[g.address]) for g in report.gpus if g.errors):
-        sentences.append(f"Link errors rose on GPU {', '.join(noisy)}.")
+    shaky = (gpu for gpu in report.gpus if gpu.errors or gpu.uplink_errors or gpu.link_drops)
+    if indexes := dict.fromkeys(str(machine.index_of[gpu.address]) for gpu in shaky):
+        sentences.append(f"Links had errors or dropped on the way to GPU {', '.join(indexes)}.")
     if soaked_s := max((gpu.soaked_s or 0 for gpu in report.gpus), default=0):
         sentences.append(f"The soak ran for {soaked_s:.0f} s.")
     return sentences
@@ -60,7 +61,7 @@ class _Printer:
     def print_gpus(self, gpus: Sequence[GpuVerdict]) -> None:
         rows: list[Row] = [
             {
-                "GPU": f"{self.machine.index_of[gpu.address]} {short_address(gpu.address)}",
+                "GPU": self._name(gpu.address),
                 "loaded link": link_shape(link.gen, link.width)
                 if (link := gpu.loaded_link)
                 else _NONE,
@@ -119,6 +120,9 @@ class _Printer:
         say(self.console, title)
         print_columns(self.console, table, [n for n, name in enumerate(shown) if name in numeric])
         self.console.print()
+
+    def _name(self, gpu: str) -> str:
+        return f"{self.machine.index_of[gpu]} {self.machine.labels.get(gpu, short_address(gpu))}"
 
     def _ends(self, pair: PairVerdict) -> str:
         return f"{self.machine.index_of[pair.src]}>{self.machine.index_of[pair.dst]}"

@@ -61,22 +61,22 @@ class Child:
         except queue.Empty:
             raise ChildHung from None
         if not line.endswith(b"\n"):
-            self._wait()
+            self._wait(_EXIT_WAIT_S)
             raise ChildEnded(_describe_exit(self._process.returncode))
         message: Message = json.loads(line)
         return message
 
-    def stop(self) -> bool:
+    def stop(self, deadline_s: float = _EXIT_WAIT_S) -> bool:
         """False where it is still there: a process stuck in a driver can outlive SIGKILL."""
         self._process.kill()
         assert self._process.stdin is not None
         with contextlib.suppress(BrokenPipeError):
             self._process.stdin.close()
-        return self._wait()
+        return self._wait(deadline_s)
 
-    def _wait(self) -> bool:
+    def _wait(self, deadline_s: float) -> bool:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(timeout=_EXIT_WAIT_S)
+            self._process.wait(timeout=deadline_s)
         return self._process.returncode is not None
 
     def _pump(self, stream: IO[bytes]) -> None:

@@ -3,6 +3,7 @@
 Only the registers that we use are read, since on hardware each word is a slow bus access.
 """
 
+import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +14,7 @@ from pcietopo.model.device import (
     Acs,
     AcsBit,
     Atomics,
+    Bar,
     Device,
     LinkEnd,
     PortType,
@@ -111,9 +113,11 @@ def _header(registers: _Registers) -> dict[str, Any]:
         facts |= {"vendor_id": f"{ids & 0xFFFF:04x}", "device_id": f"{ids >> 16:04x}"}
     if header_type == 1:
         facts["secondary_bus"] = registers.raw(0x19, 1)
+        facts["prefetch_window"] = _prefetch_window(registers)
     elif header_type == 0:
         facts |= _subsystem(registers.dword(0x2C))
-        facts["bar_registers_zero"] = _bar_registers_zero(registers)
+        bars = memory_bar_registers(registers.read)
+        facts["bar_registers_zero"] = None if bars is None else not any(bar.start for bar in bars)
     return facts
 
 
@@ -123,16 +127,27 @@ def _subsystem(ids: int | None) -> dict[str, str]:
     return {"subsystem_vendor_id": f"{ids & 0xFFFF:04x}", "subsystem_id": f"{ids >> 16:04x}"}
 
 
-def _bar_registers_zero(registers: _Registers) -> bool | None:
-    offset = 0x10
-    while offset < 0x28:
-        if (low := registers.raw(offset, 4)) is None:
-            return None
-        is_io, is_64_bit = low & 1, low & 7 == 4
-        if not is_io and (low & ~0xF or (is_64_bit and registers.raw(offset + 4, 4))):
-            return False
-        offset += 8 if is_64_bit else 4
-    return True
+def memory_bar_registers(read: ReadBytes) -> list[Bar] | None:
+    """Those that show they exist, by an address or their type bits. Sizes cannot be read."""
+    if len(data := read(0x10, 24)) < 24:
+        return None
+    words = iter(enumerate(struct.unpack("<6I", data)))
+    bars = []
+    for index, low in words:
+        high = next(words, (0, 0))[1] if low & 7 == 4 else 0
+        if low and not low & 1:
+            start = (high << 32 | low & ~0xF) or None
+            bars.append(Bar(index=index, space="memory", start=start, prefetchable=bool(low & 8)))
+    return bars
+
+
+def _prefetch_window(registers: _Registers) -> int | None:
+    if len(data := registers.read(0x24, 12)) < 12:
+        return None
+    base, limit, base_high, limit_high = struct.unpack("<2H2I", data)
+    first = base_high << 32 | (base & ~0xF) << 16
+    last = limit_high << 32 | (limit & ~0xF) << 16 | 0xFFFFF
+    return int(max(last - first + 1, 0)) if first else 0
 
 
 def _capabilities(registers: _Registers) -> _CapabilityList:
@@ -188,6 +203,8 @@ def _express(registers: _Registers, start: int) -> dict[str, Any]:
         facts["slot_number"] = _bits(registers.dword(start + 0x14), 31, 19)
     if has_version_2:
         facts["atomics"] = _atomics(registers.dword(start + 0x24), registers.word(start + 0x28))
+    else:
+        facts["atomics"] = Atomics()
     return facts
 
 

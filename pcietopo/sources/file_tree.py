@@ -65,18 +65,21 @@ class FileTree:
         except OSError:
             return None
 
-    def text(self, path: str) -> str | None:
+    def data(self, path: str, most: int = _MOST_BYTES) -> bytes | None:
         if (descriptor := self.open(path)) is None:
             return None
         data = b""
         try:
-            while len(data) < _MOST_BYTES and (more := os.read(descriptor, 1 << 16)):
+            while more := os.read(descriptor, min(most - len(data), 1 << 16)):
                 data += more
         except OSError:
             return None
         finally:
             os.close(descriptor)
-        return data.decode(errors="replace").strip("\0 \t\r\n") or None
+        return data
+
+    def text(self, path: str) -> str | None:
+        return (self.data(path) or b"").decode(errors="replace").strip("\0 \t\r\n") or None
 
     def number(self, path: str, base: int = 10) -> int | None:
         """None for -1 too, which is how the kernel says "unknown"."""

@@ -4,6 +4,7 @@ import re
 
 from pcietopo.model.snapshot import Cpu, Host, NumaNode, cpu_numbers
 from pcietopo.sources.file_tree import FileTree
+from pcietopo.sources.smbios import read_slots
 
 _HYPERVISOR_FIRMWARE = re.compile(
     "QEMU|KVM|VMware|VirtualBox|Bochs|HVM domU|Virtual Machine|Cloud Hypervisor|Parallels"
@@ -26,6 +27,7 @@ def read_host(files: FileTree) -> Host:
         numa_nodes=_numa_nodes(files),
         guest=_is_guest(files, cpuinfo, product, kernel),
         container=files.exists(".dockerenv") or files.exists("run/.containerenv") or None,
+        slots=read_slots(files),
     )
 
 

@@ -14,7 +14,7 @@ from pcietopo.sources import nvml, udev
 from pcietopo.sources.file_tree import FileTree
 from pcietopo.sources.merge import merge
 from pcietopo.sources.names import complete_identities
-from pcietopo.sources.sysfs import DEVICES, aer_counters, read_sysfs, with_registers
+from pcietopo.sources.sysfs import DEVICES, IommuReader, aer_counters, read_sysfs, with_registers
 
 ROOT = Path("/")
 # NVML leaves alone a card that is set aside for a guest.
@@ -61,6 +61,15 @@ class LiveFunction:
             return None
         link = with_registers(self._files, self._folder, Device(address=self._address)).link
         return link if link.gen and link.width else None
+
+    def is_lost(self) -> bool:
+        """Whether it was there and no longer answers."""
+        header = self._files.data(f"{self._folder}/config", 16)
+        return self._is_there and header in (None, b"\xff" * 16)
+
+    def is_translated(self) -> bool:
+        mode = IommuReader(self._files, None).read(self._folder)["iommu"]
+        return self._is_there and mode == "on"
 
     def errors(self) -> AerCounters | None:
         return aer_counters(self._files, self._folder) if self._is_there else None

@@ -138,6 +138,7 @@ def _driver_gpu(address: str, facts: Message, peers: list[Message]) -> DriverGpu
             max_width=valid_width(facts.get("max_width")),
             supported_gen=valid_generation(facts.get("supported_gen")),
         ),
+        pcie_replays=facts.get("replays"),
         bar1_bytes=facts.get("bar1_bytes"),
         memory_bytes=facts.get("memory_bytes"),
         nvlinks=None if links is None else tuple(map(_nvlink, links)),

@@ -18,7 +18,7 @@ class NvmlMonitor:
         self._failed = False
 
     def status(self, address: str) -> Message:
-        """Any of ``processes``, ``utilization``, ``replays``, ``gen`` and ``width``."""
+        """Any of the facts that ``main`` below lists."""
         if self._failed:
             return {}
         try:
@@ -53,8 +53,12 @@ def main() -> None:
             status |= {
                 "processes": None if processes is None else [process.pid for process in processes],
                 "utilization": gpu.ask("UtilizationRates", member="gpu"),
+                "performance_state": gpu.ask("PerformanceState"),
+                "free_bytes": gpu.ask("MemoryInfo", member="free"),
+                "total_bytes": gpu.ask("MemoryInfo", member="total"),
                 "replays": gpu.ask("PcieReplayCounter"),
                 "gen": gpu.ask("CurrPcieLinkGeneration"),
                 "width": gpu.ask("CurrPcieLinkWidth"),
+                "lost": gpu.lost,
             }
         say(status)

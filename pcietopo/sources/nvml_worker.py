@@ -59,6 +59,7 @@ class Gpu:
             "max_gen": self.ask("MaxPcieLinkGeneration"),
             "max_width": self.ask("MaxPcieLinkWidth"),
             "supported_gen": self.ask("GpuMaxPcieLinkGeneration"),
+            "replays": self.ask("PcieReplayCounter"),
             "bar1_bytes": self.ask("BAR1MemoryInfo", member="bar1Total"),
             "memory_bytes": self.ask("MemoryInfo", member="total"),
             "nvlinks": self.nvlinks(),

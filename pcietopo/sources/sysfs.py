@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pcietopo.model.address import ADDRESS_PATTERN, address_order, bus_of, short_address
-from pcietopo.model.device import AerCounters, Bar, Device, IommuMode, LinkEnd
+from pcietopo.model.device import AER_SEVERITIES, AerCounters, Bar, Device, IommuMode, LinkEnd
 from pcietopo.model.rates import generation_of, valid_width
 from pcietopo.model.record import Missing
-from pcietopo.model.snapshot import Snapshot
-from pcietopo.sources.config_space import decode_config
+from pcietopo.model.snapshot import Host, Snapshot
+from pcietopo.sources.config_space import decode_config, memory_bar_registers
 from pcietopo.sources.file_tree import FileTree
 from pcietopo.sources.host import read_host
 from pcietopo.sources.merge import fill_in
@@ -29,9 +29,12 @@ _RESOURCE_IO, _RESOURCE_PREFETCH, _RESOURCE_UNSET = 0x100, 0x2000, 0x20000000
 
 def read_sysfs(files: FileTree, folders: Iterable[str] | None = None) -> Snapshot:
     """Read the host and its PCI functions. ``folders`` replaces our own enumeration."""
-    host = read_host(files)
+    return read_functions(files, read_host(files), folders)
+
+
+def read_functions(files: FileTree, host: Host, folders: Iterable[str] | None = None) -> Snapshot:
     slots = _slot_names(files)
-    iommu = _IommuReader(files, host.cmdline)
+    iommu = IommuReader(files, host.cmdline)
     folder_of = {f.rpartition("/")[2]: f for f in folders or _enumerate(files)}
     cached = {
         address: _cached_facts(files, address, folder_of[address], slots, iommu)
@@ -73,7 +76,7 @@ def _walk(files: FileTree, folder: str) -> Iterator[str]:
 
 
 def _cached_facts(
-    files: FileTree, address: str, folder: str, slots: dict[str, str], iommu: "_IommuReader"
+    files: FileTree, address: str, folder: str, slots: dict[str, str], iommu: "IommuReader"
 ) -> Device:
     """What the kernel answers from memory. Reading it wakes nothing."""
 
@@ -141,8 +144,17 @@ def _would_wake_something(devices: dict[str, Device]) -> set[str]:
 
 
 def with_registers(files: FileTree, folder: str, device: Device) -> Device:
-    decoded = _decode(files, folder, device.address)
+    decoded, registers = _decode(files, folder, device.address)
     device = fill_in(device, decoded)
+    if device.bars is not None and registers:
+        # The kernel forgets a BAR that it found no room for. Only the register still shows it.
+        known = {bar.index for bar in device.bars}
+        dropped = [bar.model_copy(update={"start": None}) for bar in registers]
+        bars = (*device.bars, *(bar for bar in dropped if bar.index not in known))
+        device = device.model_copy(update={"bars": tuple(sorted(bars, key=lambda b: b.index))})
+    if device.driver == "amdgpu" and device.power_state == "D0" and decoded.responds:
+        busy = files.number(f"{folder}/gpu_busy_percent")
+        device = device.model_copy(update={"busy_percent": busy})
     if decoded.responds is False or decoded.link.max_gen is not None:
         return device
     # Without root these four files are all there is to know of the link.
@@ -155,10 +167,10 @@ def with_registers(files: FileTree, folder: str, device: Device) -> Device:
     return fill_in(device, Device(address=device.address, link=link))
 
 
-def _decode(files: FileTree, folder: str, address: str) -> Device:
+def _decode(files: FileTree, folder: str, address: str) -> tuple[Device, list[Bar] | None]:
     descriptor = files.open(f"{folder}/config")
     if descriptor is None:
-        return Device(address=address)
+        return Device(address=address), None
 
     def read(offset: int, size: int) -> bytes:
         try:
@@ -168,7 +180,9 @@ def _decode(files: FileTree, folder: str, address: str) -> Device:
             return b""
 
     try:
-        return decode_config(address, read)
+        device = decode_config(address, read)
+        has_bars = device.bar_registers_zero is not None
+        return device, memory_bar_registers(read) if has_bars else None
     finally:
         os.close(descriptor)
 
@@ -197,7 +211,7 @@ def _bars(resource: str | None) -> tuple[Bar, ...] | None:
 
 def aer_counters(files: FileTree, folder: str) -> AerCounters | None:
     counters = {}
-    for severity in ("correctable", "nonfatal", "fatal"):
+    for severity in AER_SEVERITIES:
         text = files.text(f"{folder}/aer_dev_{severity}") or ""
         # Older kernels put spaces in the names.
         if rows := re.findall(r"^(.+) (\d{1,20})$", text, re.MULTILINE):
@@ -212,7 +226,7 @@ def _slot_names(files: FileTree) -> dict[str, str]:
     return {address: name for address, name in named if address and name.isprintable()}
 
 
-class _IommuReader:
+class IommuReader:
     def __init__(self, files: FileTree, cmdline: str | None) -> None:
         self._files = files
         # A partial copy may have left the groups out; then a missing link proves nothing.

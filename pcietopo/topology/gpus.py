@@ -1,6 +1,5 @@
 """Finding the GPUs among the functions, and describing each."""
 
-from collections import Counter
 from collections.abc import Collection, Iterable
 
 from pcietopo.hardware.chips import NVSWITCH
@@ -77,17 +76,3 @@ def infer_riser(gpu: Endpoint) -> Riser | None:
             return None
         return Riser(width=link.width, source="inferred")
     return Riser(width=16, source="inferred") if link.retimers and link.width == 16 else None
-
-
-class SlotNames:
-    """Firmware often gives every slot the number 0, or the same one. Those locate nothing."""
-
-    def __init__(self, nodes: Iterable[Node]) -> None:
-        self._uses = Counter(node.device.slot_number for node in nodes if node.is_port)
-
-    def of(self, gpu: Endpoint) -> str | None:
-        name = gpu.head.device.slot_name
-        if name and name.partition("-")[0] not in ("0", "255"):
-            return name
-        number = gpu.head.parent.device.slot_number if gpu.head.parent else None
-        return str(number) if number and self._uses[number] == 1 else None

@@ -143,7 +143,7 @@ class _Builder:
 
     def _add_gpu(self, head: Node, parent: str | None) -> None:
         gpu = self._card_at[head]
-        record = self.machine.records[self.machine.index_of[gpu.address]]
+        record = self.machine.record(gpu)
         if record.riser:
             parent = self._add(
                 f"riser:{gpu.address}",

@@ -12,6 +12,7 @@ from pcietopo.hardware.platforms import find_platform
 from pcietopo.model.address import bus_of, parse_address, short_address
 from pcietopo.model.assumptions import Assumptions
 from pcietopo.model.results import Gpu, GpuState, Link, Riser
+from pcietopo.model.rig import Rig
 from pcietopo.model.snapshot import NvLink, Snapshot
 from pcietopo.topology import gpus
 from pcietopo.topology.facts import apply_assumptions, join_driver_facts
@@ -19,12 +20,16 @@ from pcietopo.topology.host import Sockets, is_guest
 from pcietopo.topology.links import PhysicalLink
 from pcietopo.topology.nvlink import links_by_remote
 from pcietopo.topology.paths import Endpoint, PathFinder
+from pcietopo.topology.slots import SlotNames
 from pcietopo.topology.tree import Node, build_tree
 
 
 class Machine:
-    def __init__(self, snapshot: Snapshot, assumptions: Assumptions) -> None:
+    def __init__(
+        self, snapshot: Snapshot, assumptions: Assumptions, rig: Rig | None = None
+    ) -> None:
         self.snapshot = snapshot
+        self.rig = rig or Rig()
         self.assumptions = assumptions
         self.driver = {gpu.address: gpu for gpu in snapshot.driver_gpus}
         self.nodes = build_tree(join_driver_facts(snapshot))
@@ -48,13 +53,24 @@ class Machine:
         }
         self.index_of = {address: index for index, address in enumerate(self.gpus)}
         self.nvswitches = [a for a, node in self.nodes.items() if NVSWITCH.match(node.device)]
-        self._declared_risers = {
-            self.find(name).address: Riser(width=width, source="declared")
-            for name, width in assumptions.risers
+        places = {a: self.rig.place(gpu.position) for a, gpu in self.gpus.items()}
+        self.labels = {a: place.label for a, place in places.items() if place and place.label}
+        self.demands = {a: self.rig.demands(gpu.position) for a, gpu in self.gpus.items()}
+        self.declared_risers: dict[str, int] = {
+            address: asked.riser for address, asked in self.demands.items() if asked.riser
         }
-        for address, riser in self._declared_risers.items():
-            gpu = self.gpus[address]
-            gpu.link = replace(gpu.link, width=min(gpu.link.width or riser.width, riser.width))
+        for name, width in assumptions.risers:
+            gpu = self.find(name)
+            self.declared_risers[gpu.address] = width
+            gpu.link = replace(gpu.link, width=min(gpu.link.width or width, width))
+
+    def with_facts(self, snapshot: Snapshot) -> "Machine":
+        """Other facts, under the same assumptions and rig file."""
+        return Machine(snapshot, self.assumptions, self.rig)
+
+    @cached_property
+    def slots(self) -> SlotNames:
+        return SlotNames(self.nodes, self.snapshot.host)
 
     @cached_property
     def nics(self) -> dict[str, Endpoint]:
@@ -80,11 +96,13 @@ class Machine:
 
     @cached_property
     def records(self) -> list[Gpu]:
-        slots = gpus.SlotNames(self.nodes.values())
-        return [self._record(gpu, slots) for gpu in self.gpus.values()]
+        return [self._record(gpu) for gpu in self.gpus.values()]
+
+    def record(self, gpu: Endpoint) -> Gpu:
+        return self.records[self.index_of[gpu.address]]
 
     def find(self, name: int | str, nics: bool = False) -> Endpoint:
-        """A GPU by index, address or UUID; with ``nics``, a NIC by address too."""
+        """A GPU by index, address, UUID or label; with ``nics``, a NIC by address too."""
         text = str(name).strip()
         address = parse_address(text)
         if index := re.fullmatch(r"(?:gpu ?)?([0-9]{1,6})", text, re.IGNORECASE):
@@ -92,16 +110,34 @@ class Machine:
         for gpu in self.driver.values():
             if gpu.uuid and text.lower() in (gpu.uuid.lower(), gpu.uuid.lower()[4:]):
                 address = gpu.address
+        for labelled in (a for a, label in self.labels.items() if label.strip() == text):
+            if address in self.gpus and address != labelled:
+                raise UsageError(f"{text!r} is one GPU's label and names another: give an address")
+            address = labelled
         if found := self.gpus.get(address or "") or (nics and self.nics.get(address or "")):
             return found
-        known = ", ".join(f"{i} ({short_address(a)})" for a, i in self.index_of.items())
+        known = ", ".join(
+            f"{i} ({self.labels.get(a) or short_address(a)})" for a, i in self.index_of.items()
+        )
         raise UsageError(
             f"there is no GPU {text!r}: "
-            + (f"give an index, address or UUID of {known}" if known else "none was found here")
+            + (
+                f"give an index, address, UUID or label of {known}"
+                if known
+                else "none was found here"
+            )
         )
 
     def state(self, endpoint: Endpoint) -> GpuState | None:
         return gpus.gpu_state(endpoint.node.device, self.driver.get(endpoint.address))
+
+    def is_busy(self, gpu: Endpoint) -> bool | None:
+        """Whether it is in a power state that keeps its link at full speed."""
+        driver, percent = self.driver.get(gpu.address), gpu.node.device.busy_percent
+        if driver and driver.performance_state is not None:
+            # GeForce cards compute in P2.
+            return driver.performance_state <= 2
+        return None if percent is None else percent >= 50
 
     def title(self, endpoint: Endpoint) -> str:
         """``GPU 2`` or ``NIC 41:00.0``."""
@@ -115,11 +151,13 @@ class Machine:
             return None
         return endpoint.links
 
-    def _record(self, gpu: Endpoint, slots: gpus.SlotNames) -> Gpu:
+    def _record(self, gpu: Endpoint) -> Gpu:
         device, link, driver = gpu.node.device, gpu.link, self.driver.get(gpu.address)
         real = not self.virtual
         narrowest = narrowest_link(self.host_links(gpu))
-        inferred_riser = gpus.infer_riser(gpu) if real else None
+        riser = gpus.infer_riser(gpu) if real else None
+        if gpu.address in self.declared_risers:
+            riser = Riser(width=self.declared_risers[gpu.address], source="declared")
         return Gpu(
             index=self.index_of[gpu.address],
             address=gpu.address,
@@ -131,7 +169,8 @@ class Machine:
             driver_index=driver.index if driver else None,
             numa_node=self.sockets.numa_node(gpu.node),
             position=gpu.position,
-            slot=slots.of(gpu) if real else None,
+            slot=self.slots.of(gpu.head) if real else None,
+            label=self.labels.get(gpu.address),
             state=self.state(gpu),
             link=Link(
                 gen=link.gen,
@@ -141,7 +180,7 @@ class Machine:
                 target_gen=link.target_gen,
             ),
             via=gpu.via if real and gpu.node.root_bus else None,
-            riser=self._declared_risers.get(gpu.address, inferred_riser),
+            riser=riser,
             host_ceiling_gbs=narrowest.ceiling_gbs if narrowest else None,
         )
 

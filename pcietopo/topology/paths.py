@@ -5,7 +5,6 @@ from functools import cached_property
 
 from pcietopo.hardware.chips import is_broadcom_inner_level
 from pcietopo.hardware.ids import ATI, INTEL
-from pcietopo.model.address import devfn_of
 from pcietopo.topology.links import PhysicalLink, dmi_link, link_above
 from pcietopo.topology.tree import Node
 
@@ -35,11 +34,7 @@ class Endpoint:
 
     @property
     def position(self) -> str | None:
-        """In the form that the kernel's ``pci=`` options take; no bus number below the root."""
-        if self.node.root_bus is None:
-            return None
-        top, *below = reversed(self.head.chain)
-        return "/".join([top.address, *(devfn_of(node.address) for node in below)])
+        return self.head.position
 
 
 class PathFinder:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pcietopo.measure.probe.codes import OUT_OF_MEMORY, POISONING
 from pcietopo.measure.probe.flow import Flow
 from pcietopo.model.measurement import Fault
 from pcietopo.sources.child import Child, ChildEnded, ChildHung
@@ -14,7 +15,8 @@ PREPARE_DEADLINE_S = 30.0
 COPY_DEADLINE_S = 5.0
 # A link can fall from Gen5 to Gen1 between two copies.
 _MOST_SLOWDOWN = 20
-_OUT_OF_MEMORY = 2
+# Tearing down many contexts and much pinned memory takes a while.
+_EXIT_DEADLINE_S = 20.0
 
 
 class Unable(Exception):
@@ -71,7 +73,7 @@ class Driver:
 
     def close(self) -> None:
         child, self._child, self._sizes = self._child, None, {}
-        if child and not child.stop():
+        if child and not child.stop(_EXIT_DEADLINE_S):
             self._given_up = "An earlier copy is stuck in the driver, so more would not be safe."
 
     def used_share(self, gpu: str) -> float:
@@ -153,11 +155,11 @@ class Driver:
         else:
             if "answer" in said:
                 return said["answer"]
-            if said["code"] == _OUT_OF_MEMORY:
+            if said["code"] == OUT_OF_MEMORY:
                 if not setting_up:
                     self.close()  # Some copies may be queued.
                 raise Unable(f"Out of memory: {said['error']}.", said["code"])
-            if setting_up:
+            if setting_up and said["code"] not in POISONING:
                 raise Unable(f"{said['error']}.", said["code"])
             detail = f"A copy failed: {said['error']}."
         # Many errors poison the process for good.

@@ -1,7 +1,7 @@
 """What the kernel and NVML say of GPUs around the copies: their users, links and error counts."""
 
 from pcietopo.hardware.ids import NVIDIA
-from pcietopo.model.device import LinkEnd
+from pcietopo.model.device import AerCounters, LinkEnd
 from pcietopo.model.rates import line_rate, valid_generation, valid_width
 from pcietopo.sources.child import Message
 from pcietopo.sources.live import LiveFunction
@@ -35,14 +35,28 @@ class Gauges:
             self._nvml.close()
 
     def activity(self, gpu: Endpoint) -> str | None:
-        """What keeps it busy, in words; empty if nothing does, and None if that is not known."""
+        """What keeps it busy, in words."""
         status = self._first_status[gpu.address]
         percent = status.get("utilization", self._functions[gpu.address].number("gpu_busy_percent"))
         if processes := status.get("processes"):
             return f"process {processes[0]} is using it"
         if percent is not None and percent >= _BUSY_PERCENT:
             return f"it is {percent}% utilised"
-        return None if percent is None and processes is None else ""
+        return None
+
+    def used_share(self, gpu: Endpoint) -> float | None:
+        """Of its memory."""
+        status, function = self._first_status[gpu.address], self._functions[gpu.address]
+        if status.get("total_bytes") and "free_bytes" in status:
+            return float(1 - status["free_bytes"] / status["total_bytes"])
+        used, total = (function.number(f"mem_info_vram_{name}") for name in ("used", "total"))
+        return used / total if used is not None and total else None
+
+    def is_lost(self, gpu: str) -> bool:
+        return self._functions[gpu].is_lost()
+
+    def is_translated(self, gpu: str) -> bool:
+        return self._functions[gpu].is_translated()
 
     def links(self, gpu: Endpoint) -> Links:
         """Every function from the GPU up, as it is now."""
@@ -53,18 +67,19 @@ class Gauges:
             found[gpu.address] = LinkEnd(gen=gen, width=width) if gen and width else None
         return {address: link for address, link in found.items() if link}
 
-    def error_rises(self) -> dict[str, int]:
-        first = self._first_errors
-        return {a: max(count - first[a], 0) for a, count in self._errors().items() if a in first}
+    def error_rises(self, *severities: str) -> dict[str, int]:
+        first, last = self._first_errors, self._errors()
+        both = sorted(first.keys() & last.keys())
+        return {a: max(last[a].count(*severities) - first[a].count(*severities), 0) for a in both}
 
     def replay_rise(self, gpu: Endpoint) -> int | None:
         first = self._first_status.get(gpu.address, {}).get("replays")
         last = None if first is None else self._status(gpu).get("replays")
         return None if first is None or last is None else max(int(last - first), 0)
 
-    def _errors(self) -> dict[str, int]:
+    def _errors(self) -> dict[str, AerCounters]:
         counters = {a: f.errors() for a, f in self._functions.items() if self._counts_errors}
-        return {address: found.count() for address, found in counters.items() if found}
+        return {address: found for address, found in counters.items() if found}
 
     def _status(self, gpu: Endpoint) -> Message:
         is_nvidia = gpu.node.device.vendor_id == NVIDIA

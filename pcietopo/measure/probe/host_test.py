@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pcietopo.measure.probe.driver import Trouble, Unable
 from pcietopo.measure.probe.flow import HOST
 from pcietopo.measure.probe.gauges import Links, capacity, has_fallen
+from pcietopo.measure.probe.roster import LOST
 from pcietopo.measure.probe.site import Site
 from pcietopo.measure.probe.timing import Load
 
@@ -29,8 +30,11 @@ def charged_to(site: Site, gpu: str) -> Iterator[None]:
 
 def refuse_if_busy(site: Site, gpu: str) -> None:
     activity = site.gauges.activity(site.machine.gpus[gpu])
-    if activity is None and site.drivers[gpu].used_share(gpu) > _BUSY_MEMORY_SHARE:
-        activity = "over half of its memory is in use"
+    # A container does not see other containers' processes, and amdgpu lists none.
+    if activity is None:
+        used = site.gauges.used_share(site.machine.gpus[gpu])
+        if (site.drivers[gpu].used_share(gpu) if used is None else used) > _BUSY_MEMORY_SHARE:
+            activity = "over half of its memory is in use"
     if activity:
         raise Unable(f"It is busy: {activity}. --force probes it anyway, and may disturb that job.")
 
@@ -38,6 +42,15 @@ def refuse_if_busy(site: Site, gpu: str) -> None:
 def check_host_copies(site: Site, gpu: str, when: str) -> None:
     for load in (site.download(gpu), site.upload(gpu)):
         site.timer(gpu).check_small(load, when)
+
+
+def recheck(site: Site, gpu: str, when: str) -> None:
+    """After trouble that may have been this GPU's own."""
+    with charged_to(site, gpu):
+        if site.gauges.is_lost(gpu):
+            raise Trouble(LOST)
+        check_host_copies(site, gpu, when)
+        site.timer(gpu).check_large([site.download(gpu), site.upload(gpu)], when)
 
 
 def measure_host_copies(site: Site, gpu: str, when: str = "before any load") -> None:
@@ -49,9 +62,21 @@ def measure_host_copies(site: Site, gpu: str, when: str = "before any load") -> 
         slow = any(now and best and (now.gen or best) < best for now, best in speeds)
         return len(readings) >= _LEAST_BURSTS and readings[-1] == readings[-2] and not slow
 
-    readings = _warm_up(site, gpu, at_top_speed)
+    _warm_up(site, gpu, at_top_speed)
+    loads, rounds, readings = _time_both_ways(site, gpu)
+    if has_fallen(readings[0], readings[-1]):
+        loads, rounds, readings = _time_both_ways(site, gpu)  # The link woke late.
+    site.log.loaded_links |= max(readings, key=capacity)
+    site.log.note_gpu(gpu, skipped=None, **rounds)
+    timer.check_large(loads, "under load")
+    site.log.note_gpu(gpu, data_checked=True)
+
+
+def _time_both_ways(site: Site, gpu: str) -> tuple[list[Load], dict[str, list[float]], list[Links]]:
+    timer, card = site.timer(gpu), site.machine.gpus[gpu]
     loads = {"h2d_gbs": timer.tuned(Load(HOST, gpu)), "d2h_gbs": timer.tuned(Load(gpu, HOST))}
     rounds: dict[str, list[float]] = {name: [] for name in loads}
+    readings: list[Links] = []
 
     def read_links() -> None:
         readings.append(site.gauges.links(card))
@@ -59,11 +84,7 @@ def measure_host_copies(site: Site, gpu: str, when: str = "before any load") -> 
     for _ in range(site.pace.rounds):
         for name, load in loads.items():
             rounds[name].append(timer.run([load], site.pace.sample_s, read_links)[0])
-    # The best of those taken while it was timed: an earlier one may not have lasted.
-    site.log.loaded_links |= max(readings[-2 * site.pace.rounds :], key=capacity)
-    site.log.note_gpu(gpu, skipped=None, **rounds)
-    timer.check_large(list(loads.values()), "under load")
-    site.log.note_gpu(gpu, data_checked=True)
+    return list(loads.values()), rounds, readings
 
 
 def wake(site: Site, gpu: str) -> None:

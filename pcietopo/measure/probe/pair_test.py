@@ -2,17 +2,20 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from pcietopo.measure.pair_verdicts import PEER_LATENCY_US
+from pcietopo.measure.probe.codes import OUT_OF_MEMORY, TOO_MANY_PEERS
 from pcietopo.measure.probe.driver import Trouble, Unable
-from pcietopo.measure.probe.host_test import check_host_copies, wake
+from pcietopo.measure.probe.host_test import recheck, wake
 from pcietopo.measure.probe.logbook import Direction
 from pcietopo.measure.probe.route_test import run_route_test
 from pcietopo.measure.probe.site import Site
 from pcietopo.measure.probe.timing import Load
+from pcietopo.model.assumptions import Assumptions
 from pcietopo.rules.case import Case
 from pcietopo.rules.routing import Routing
+from pcietopo.topology.machine import Machine
 
 # Each hang costs a deadline, and risks a GPU that only a reboot brings back.
 _MOST_HUNG_PARTNERS = 2
@@ -25,7 +28,8 @@ class PairTests:
         self._site = site
         self._hangs = 0
         self._hung_with: defaultdict[str, set[str]] = defaultdict(set)
-        self._unfit: dict[str, str] = {}
+        # An assumption must not switch off a safeguard.
+        self._as_read = Machine(site.machine.snapshot, Assumptions())
         self._loads: dict[Direction, Load] = {}
         self._peers: dict[Direction, list[Direction]] = {}
         """The peer access that each direction's copies run with."""
@@ -46,20 +50,39 @@ class PairTests:
             if objection := self._objection(*ways[0]):
                 raise Unable(objection)
             step(*ways)
+            self._site.drivers[ways[0][0]].set_peers([])
         except Unable as unable:
             for way in ways:
                 log.note_pair(way, skipped=str(unable))
             return False
         except Trouble as trouble:
-            named = {w: f for flow, f in trouble.culprits.items() for w in ways if flow[:2] == w}
-            for way in ways:
-                if fault := named.get(way) if named else trouble.fault:
-                    checked = log.pairs[way].data_checked or fault.kind == "corrupt"
-                    log.note_pair(way, fault=fault, skipped=None, data_checked=checked)
-            if trouble.fault.kind == "hung":
-                self._recover(*ways[0])
+            self._charge(trouble, ways)
             return False
         return True
+
+    def _charge(self, trouble: Trouble, ways: Sequence[Direction]) -> None:
+        """A pair's tests rest on host copies too, so those are cleared before it is blamed."""
+        site, log = self._site, self._site.log
+        named = {w: f for flow, f in trouble.culprits.items() for w in ways if flow[:2] == w}
+        if trouble.culprits and not named:
+            for flow, fault in trouble.culprits.items():
+                log.note_gpu(flow.gpus[0], fault=fault)
+            for way in ways:
+                log.note_pair(way, skipped="A copy to or from the host failed beside it.")
+            return
+        for gpu in ways[0]:
+            recheck(site, gpu, "after a pair's fault")
+        if trouble.fault.kind == "hung":
+            self._hangs += 1
+            for gpu, partner in (ways[0], ways[0][::-1]):
+                self._hung_with[gpu].add(partner)
+        elif any(log.gpus[gpu].fault for gpu in ways[0]):
+            for way in ways:
+                log.note_pair(way, skipped="Its bytes pass a host link that corrupts them.")
+            return
+        for way, fault in (named or dict.fromkeys(ways, trouble.fault)).items():
+            checked = log.pairs[way].data_checked or fault.kind == "corrupt"
+            log.note_pair(way, fault=fault, skipped=None, data_checked=checked)
 
     def _objection(self, *gpus: str) -> str | None:
         site = self._site
@@ -67,26 +90,13 @@ class PairTests:
             if not site.log.is_sound(gpu):
                 cause = site.log.gpus[gpu].skipped or "Its own copies to the host failed."
                 return f"{site.title(gpu)} was left out. {cause}"
-            if gpu in self._unfit:
-                return f"{site.title(gpu)} was left out. {self._unfit[gpu]}"
+            if len(self._hung_with[gpu]) >= _MOST_HUNG_PARTNERS:
+                return f"{site.title(gpu)} was left out. Its copies hung with two other GPUs."
         if site.drivers[gpus[0]] is not site.drivers[gpus[-1]]:
             return "They have different drivers, and neither copies to the other's GPU."
         if self._hangs >= _MOST_HANGS:
             return f"After {_MOST_HANGS} hangs, no more pairs were tried."
         return None
-
-    def _recover(self, one: str, other: str) -> None:
-        self._hangs += 1
-        for gpu, partner in ((one, other), (other, one)):
-            self._hung_with[gpu].add(partner)
-            if len(self._hung_with[gpu]) >= _MOST_HUNG_PARTNERS:
-                self._unfit[gpu] = "Its copies have hung with two other GPUs."
-            try:
-                check_host_copies(self._site, gpu, "after a hang")
-            except Trouble:
-                self._unfit[gpu] = "Since a hang, its copies to the host fail too."
-            except Unable as unable:
-                self._unfit[gpu] = str(unable)
 
     def _one_way(self, way: Direction) -> None:
         site, (src, dst) = self._site, way
@@ -117,18 +127,18 @@ class PairTests:
         site.log.note_pair(way, gbs=rates, latency_us=latencies, skipped=None)
 
     def _hazard(self, way: Direction) -> str | None:
-        machine = self._site.machine
-        if self._site.force:
+        site = self._site
+        if site.force:
             return None
-        routing = self._routing(way)
-        # What was read counts too: an assumption must not switch off a safeguard.
-        as_read = [d.iommu for d in machine.snapshot.devices if d.address in way]
-        if routing.translating or "on" in as_read:
+        views = [m for m in (site.machine, self._as_read) if all(gpu in m.gpus for gpu in way)]
+        routings = [_routing(machine, way) for machine in views]
+        # Facts from a file may be older than the last boot.
+        if any(map(site.gauges.is_translated, way)) or any(r.translating for r in routings):
             return (
                 "The IOMMU is translating, which has made peer copies hang GPUs and lose data. "
                 f"Only staged copies ran. Boot with iommu=pt; {_FORCE}"
             )
-        if routing.route == "blocked":
+        if any(routing.route == "blocked" for routing in routings):
             return f"ACS blocks peer copies, which would then fail or hang. {_FORCE}"
         return None
 
@@ -136,6 +146,8 @@ class PairTests:
         try:
             self._site.drivers[way[0]].set_peers(allowed)
         except Unable as error:
+            if error.code in (None, OUT_OF_MEMORY, TOO_MANY_PEERS):
+                raise
             self._site.drivers[way[0]].set_peers([])
             self._site.log.note_pair(way, peer_access=False, access_error=str(error))
             return False
@@ -170,7 +182,9 @@ class PairTests:
         timer.driver.set_peers(self._peers[way])
         if self._peers[way]:
             fit = [gpu for gpu in site.drivers if not self._objection(way[0], gpu)]
-            site.log.note_pair(way, route_test=run_route_test(site, self._routing(way), load, fit))
+            site.log.note_pair(
+                way, route_test=run_route_test(site, _routing(site.machine, way), load, fit)
+            )
             self._check(way, "after load")
         timer.check_large([self._checkable(load)], "under load")
         site.log.note_pair(way, data_checked=True)
@@ -180,6 +194,6 @@ class PairTests:
         hosts = (self._site.upload(gpu).gbs for gpu in load.flow(0).gpus)
         return load._replace(gbs=min(load.gbs, *hosts))
 
-    def _routing(self, way: Direction) -> Routing:
-        machine = self._site.machine
-        return Routing(Case(machine, machine.gpus[way[0]], machine.gpus[way[1]], True))
+
+def _routing(machine: Machine, way: Direction) -> Routing:
+    return Routing(Case(machine, machine.gpus[way[0]], machine.gpus[way[1]], True))

@@ -8,16 +8,18 @@ from pcietopo.errors import InputError, ProbeError
 from pcietopo.hardware.gpu_models import find_model
 from pcietopo.hardware.ids import ATI, NVIDIA
 from pcietopo.measure.join import find_gpu
-from pcietopo.measure.probe.driver import BufferPlan, Driver, Unable
+from pcietopo.measure.probe import codes
+from pcietopo.measure.probe.driver import BufferPlan, Driver, Trouble, Unable
 from pcietopo.model.address import short_address
-from pcietopo.model.measurement import NamedGpu
+from pcietopo.model.measurement import Fault, NamedGpu
 from pcietopo.model.snapshot import DriverGpu, cpu_numbers
 from pcietopo.sources.live import PASSTHROUGH_DRIVERS, is_of_this_machine
 from pcietopo.topology.machine import Machine, narrowest_link
 from pcietopo.topology.paths import Endpoint
 
-_NO_LIBRARY, _STUB_LIBRARY, _NO_DEVICE, _NOT_READY, _MISMATCH = -1, 34, 100, 802, 803
 _LARGEST_BUFFER = 64 << 20
+
+LOST = Fault(kind="hung", detail="It has fallen off the bus, so no copy can finish.")
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Roster:
             try:
                 driver.open()
                 if not driver.names:
-                    raise Unable("It shows no GPU with a PCI address.", _NO_DEVICE)
+                    raise Unable("It shows no GPU with a PCI address.", codes.NO_DEVICE)
             except Unable as unable:
                 self.drivers.pop(vendor).close()
                 self._failures[vendor] = _start_failure(library, unable)
@@ -103,18 +105,18 @@ class Roster:
             )
         facts = machine.snapshot
         facts = facts.model_copy(update={"driver_gpus": (*facts.driver_gpus, *unlisted)})
-        return Machine(facts, machine.assumptions) if unlisted else machine
+        return machine.with_facts(facts) if unlisted else machine
 
     def enlist(self, machine: Machine, gpu: Endpoint) -> Driver:
-        """Raises ``Unable`` for a GPU that cannot take part."""
+        """Raises ``Unable`` or ``Trouble`` for a GPU that cannot take part."""
         device = gpu.node.device
         vendor = device.vendor_id or ""
         driver = self.drivers.get(vendor)
+        if machine.state(gpu) == "lost":
+            raise Trouble(LOST)
         if driver and gpu.address in driver.names:
             driver.plans[gpu.address] = _plan_buffers(machine, gpu)
             return driver
-        if machine.state(gpu) == "lost":
-            raise Unable("It has fallen off the bus.")
         if device.driver in (*PASSTHROUGH_DRIVERS, "nouveau"):
             raise Unable(f"It is bound to {device.driver}.")
         if vendor not in LIBRARIES:
@@ -131,13 +133,13 @@ class Roster:
 
 
 def _start_failure(library: Library, unable: Unable) -> str:
-    if unable.code == _NO_DEVICE and (variable := library.hidden_by()):
+    if unable.code == codes.NO_DEVICE and (variable := library.hidden_by()):
         return f"Every GPU is hidden from {library.name}: {variable}."
     remedies: dict[int | None, str] = {
-        _NO_LIBRARY: library.install,
-        _STUB_LIBRARY: "That is the toolkit's stub: take its folder out of LD_LIBRARY_PATH.",
-        _NOT_READY: "Start nvidia-fabricmanager.",
-        _MISMATCH: "The library and the kernel module differ in version: reboot.",
+        codes.NO_LIBRARY: library.install,
+        codes.STUB_LIBRARY: "That is the toolkit's stub: take its folder out of LD_LIBRARY_PATH.",
+        codes.SYSTEM_NOT_READY: "Start nvidia-fabricmanager.",
+        codes.DRIVER_MISMATCH: "The library and the kernel module differ in version: reboot.",
     }
     return f"{library.name} did not start: {unable} {remedies.get(unable.code, library.inspect)}"
 

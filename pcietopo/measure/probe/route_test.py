@@ -3,7 +3,7 @@
 from pcietopo.measure.probe.host_test import wake
 from pcietopo.measure.probe.site import Site
 from pcietopo.measure.probe.timing import Load, middle, tidy
-from pcietopo.measure.uplink import avoidable_uplink
+from pcietopo.measure.uplink import avoidable_links, avoidable_uplink
 from pcietopo.model.measurement import RouteTest
 from pcietopo.rules.routing import Routing
 
@@ -26,17 +26,19 @@ def run_route_test(site: Site, routing: Routing, peer: Load, fit: list[str]) -> 
         # Together they should last as long as the peer copy does.
         share = timer.rate(*loads) / sum(load.gbs for load in loads)
         loads = [load._replace(gbs=load.gbs * share) for load in loads]
+    # In the test the destination receives while it sends, which costs some cards a quarter.
+    upload = site.upload(loaders[0] if routing.case.switch else source)
     trials = {
         "peer_gbs": [peer],
         "load_gbs": loads,
         "together_gbs": [peer, *loads],
         "uplink_gbs": [site.download(source), *loads],
-        "duplex_gbs": [site.upload(source), *loads],
+        "duplex_gbs": [upload, *loads],
     }
     # Interleaved, so that a drift in the machine touches all five alike.
     rounds = [{k: timer.rate(*v) for k, v in trials.items()} for _ in range(site.pace.rounds)]
     figures = {name: middle([one[name] for one in rounds]) for name in trials}
-    alone = tidy(figures["load_gbs"] + site.upload(source).gbs)
+    alone = tidy(figures["load_gbs"] + upload.gbs)
     return RouteTest(loaders=tuple(loaders), duplex_alone_gbs=alone, **figures)
 
 
@@ -46,7 +48,10 @@ def _choose_loaders(site: Site, routing: Routing, peer: Load, fit: list[str]) ->
     if uplink is None:
         return []
     others = [gpu for gpu in fit if gpu not in (case.src.address, case.dst.address)]
-    others = [gpu for gpu in others if uplink in site.machine.gpus[gpu].links]
+    # A helper must load the uplink, and no link that a direct copy climbs too.
+    own = set(case.src.links) - set(avoidable_links(routing))
+    paths = {gpu: site.machine.gpus[gpu].links for gpu in others}
+    others = [gpu for gpu in others if uplink in paths[gpu] and own.isdisjoint(paths[gpu])]
     helper = max(others, key=lambda gpu: site.download(gpu).gbs, default=None)
     if not case.switch:
         return [helper] if helper else []

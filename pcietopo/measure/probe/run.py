@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import combinations, permutations
 
 from pcietopo.errors import ProbeInterrupted
-from pcietopo.measure.probe.driver import Unable
+from pcietopo.measure.probe.driver import Trouble, Unable
 from pcietopo.measure.probe.gauges import Gauges
 from pcietopo.measure.probe.host_test import charged_to, measure_host_copies, refuse_if_busy
 from pcietopo.measure.probe.logbook import Logbook
@@ -73,6 +73,8 @@ def _set_up(
             log.note_gpu(gpu.address, name=driver.names[gpu.address])
         except Unable as unable:
             log.note_gpu(gpu.address, skipped=str(unable))
+        except Trouble as trouble:
+            log.note_gpu(gpu.address, fault=trouble.fault, skipped=None)
     gauges.note_start()
     cases = [
         Case(machine, machine.gpus[src], machine.gpus[dst], True)
@@ -129,6 +131,7 @@ def _write_up(site: Site) -> Measurement:
         gpus=tuple(log.gpus.values()),
         pairs=tuple(log.pairs.values()),
         loaded_links=dict(sorted(log.loaded_links.items())),
-        aer_errors=dict(sorted(site.gauges.error_rises().items())),
+        aer_errors=site.gauges.error_rises(),
+        aer_uncorrected=site.gauges.error_rises("nonfatal", "fatal"),
         snapshot=site.machine.snapshot,
     )

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from pcietopo.measure.probe.driver import Driver, Trouble, Unable
 from pcietopo.measure.probe.gauges import has_fallen
-from pcietopo.measure.probe.host_test import charged_to, wake
+from pcietopo.measure.probe.host_test import charged_to, recheck, wake
 from pcietopo.measure.probe.site import Site
 from pcietopo.measure.probe.timing import Timer
 from pcietopo.model.measurement import Fault
@@ -60,10 +60,21 @@ def _charged_to_culprits(site: Site, crew: list[str]) -> Iterator[None]:
         yield
     except Trouble as trouble:
         faults = {flow.gpus[0]: fault for flow, fault in trouble.culprits.items()}
-        doubt = " All were copying, so which GPU caused it is not known: soak fewer with --gpus."
-        unplaced = Fault(kind="hung", detail=trouble.fault.detail + doubt * (len(crew) > 1))
-        for gpu, fault in (faults or dict.fromkeys(crew, unplaced)).items():
+        for gpu, fault in faults.items():
             site.log.note_gpu(gpu, fault=fault)
+        if not faults:
+            _find_culprits(site, crew, trouble.fault)
     except Unable as unable:
         for gpu in crew:
             site.log.note_gpu(gpu, skipped=f"The soak ended early. {unable}")
+
+
+def _find_culprits(site: Site, crew: list[str], fault: Fault) -> None:
+    """The library failed without naming a GPU, so each is tried alone."""
+    for gpu in crew:
+        recheck(site, gpu, "after the soak failed")
+    if not any(site.log.gpus[gpu].fault for gpu in crew):
+        doubt = " All were copying, so which GPU caused it is not known: soak fewer with --gpus."
+        fault = Fault(kind="hung", detail=fault.detail + doubt * (len(crew) > 1))
+        for gpu in crew:
+            site.log.note_gpu(gpu, fault=fault)

@@ -36,6 +36,13 @@ class _Output:
     """The rows of each test, with its matrices one after another as in the JSON."""
     failed_test: str | None = None
     error: str | None = None
+    broken_test: str | None = None
+    """The one in which a copy failed."""
+
+    def note_error(self, text: str, test: str) -> None:
+        if error := re.search(r"CUDA_ERROR_\w{1,60}", text):
+            self.error = error[0]
+            self.broken_test = test if error[0] != "CUDA_ERROR_OUT_OF_MEMORY" else None
 
     def add_gpu(self, text: str) -> None:
         if device := _DEVICE.fullmatch(text):
@@ -78,6 +85,8 @@ def _from_text(text: str, name: str) -> list[_Output]:
             output.add_gpu(line.text)
         elif _FAILED_CHECK in line.text:
             output.failed_test = test or "a test"
+        elif "CUDA_ERROR_" in line.text:
+            output.note_error(line.text, test)
         elif test not in output.tests or test not in _USED:
             continue
         elif line.text.startswith("memcpy "):
@@ -106,7 +115,12 @@ def _from_json(text: str, start: int, name: str) -> _Output:
             output.tests[str(test["name"])] = [list(map(figure, row)) for row in rows]
             if _FAILED_CHECK in str(test):
                 output.failed_test = str(test["name"])
-        output.error = str(document["error"])[:200] if "error" in document else None
+            if str(test.get("status")).lower() == "error":
+                output.error, output.broken_test = "an error", str(test["name"])
+                output.note_error(str(test), str(test["name"]))
+        if "error" in document:
+            output.error = str(document["error"])[:200]
+            output.note_error(output.error, next(reversed(output.tests), ""))
     except (ValueError, RecursionError, AttributeError, TypeError, KeyError) as error:
         message = f"{name}: damaged nvbandwidth JSON ({error}). Save its output again, whole."
         raise InputError(message) from error
@@ -142,6 +156,14 @@ def _run(output: _Output, name: str) -> Run:
         detail = f"nvbandwidth's data check failed in {test[:99]}. It does not say for which GPUs."
         fault = Fault(kind="corrupt", detail=detail)
         run.unplaced_fault = ("hosts" if "host" in test else "pairs", fault)
-    else:
-        run.gaps.append(unchecked_bytes("nvbandwidth does not show if -s turned its check off"))
+        return run
+    if test := output.broken_test or "":
+        detail = (
+            f"nvbandwidth's {test[:99]} ended in {output.error}. It does not say for which GPUs."
+        )
+        run.unplaced_fault = (
+            "hosts" if "host" in test else "pairs",
+            Fault(kind="hung", detail=detail),
+        )
+    run.gaps.append(unchecked_bytes("nvbandwidth does not show if -s turned its check off"))
     return run

@@ -18,6 +18,7 @@ _ACCESS = re.compile(
     r"Peer access from (.{1,200}) \(GPU(\d{1,4})\) -> .{1,200} \(GPU(\d{1,4})\) : (Yes|No)"
 )
 _PAIR = re.compile(r"between GPU(\d{1,4}) and GPU(\d{1,4})(?:: (\d{1,9}\.\d{1,9}) ?GB/s)?")
+_ERROR = re.compile(r"CUDA error at .* code=(?!2\()\d+\((\w{1,60})\)")  # 2 is out of memory.
 _GIB = 2**30 / 1e9
 _FAILED = Fault(kind="corrupt", detail="simpleP2P read wrong data between these two, either way.")
 
@@ -46,15 +47,17 @@ def parse(text: str, name: str) -> list[Run]:
         return []
     attempts = _attempts(text, name)
     drafts: list[Draft] = []
+    counts_all: list[bool] = []
     for attempt in attempts:
         # Runs on different pairs make up one survey; the same pair again starts the next.
         key = str(attempt.label)
         if not drafts or key in drafts[-1].tables or "None" in (key, *drafts[-1].tables):
             drafts.append(Draft())
+            counts_all.append(attempt.label is None and attempt.count is not None)
         drafts[-1].tables.add(key)
         _add(attempt, drafts[-1])
-    whole = all(attempt.label is None and attempt.count for attempt in attempts)
-    return [draft.finish(name, NVIDIA, lists_every_gpu=whole) for draft in drafts]
+    finishing = zip(drafts, counts_all, strict=True)
+    return [draft.finish(name, NVIDIA, lists_every_gpu=whole) for draft, whole in finishing]
 
 
 def _attempts(text: str, name: str) -> list[_Attempt]:
@@ -77,6 +80,9 @@ def _attempts(text: str, name: str) -> list[_Attempt]:
             attempt.figures |= {"gbs": round(float(pair[3]) * _GIB, 2)} if pair[3] else {}
         elif "Verification error" in line.text or line.text.startswith("Test failed"):
             attempt.figures |= {"fault": _FAILED, "data_checked": True}
+        elif error := _ERROR.search(line.text):
+            fault = Fault(kind="hung", detail=f"simpleP2P stopped with {error[1]}.")
+            attempt.figures.setdefault("fault", fault)
         elif line.text.startswith("Test passed"):
             attempt.figures["data_checked"] = True
     return [attempt for attempt in attempts if attempt.has_begun or attempt.label]
@@ -93,7 +99,7 @@ def _add(attempt: _Attempt, draft: Draft) -> None:
     if pair is None:
         return
     figures = attempt.figures | ({"peer_access": True} if attempt.pair else {})
-    if not figures.get("data_checked"):
+    if not figures.keys() & {"data_checked", "fault"}:
         # Its data check is the point of it, and the usual place for it to hang.
         figures = {"skipped": "simpleP2P's output ends before its result. It may have hung."}
     # Its copies go back and forth, so one figure stands for both directions.

@@ -7,7 +7,9 @@ from typing import Any
 from pcietopo.hardware.chips import WIDE_ACS_REGISTERS
 from pcietopo.model.device import (
     ACS_ISOLATING_BITS,
+    CORRECTABLE_BITS,
     NO_ACS,
+    UNCORRECTABLE_BITS,
     Acs,
     AcsBit,
     Atomics,
@@ -29,32 +31,6 @@ _PORT_TYPES: dict[str, PortType] = {
     "PCI-Express to PCI": "pcie-to-pci",
     "PCI/PCI-X to PCI-Express": "pci-to-pcie",
     "Root Complex": "integrated",
-}
-_CORRECTABLE_BITS = {
-    "RxErr": 0,
-    "BadTLP": 6,
-    "BadDLLP": 7,
-    "Rollover": 8,
-    "Timeout": 12,
-    "AdvNonFatalErr": 13,
-    "NonFatalErr": 13,
-    "CorrIntErr": 14,
-    "HeaderOF": 15,
-}
-_UNCORRECTABLE_BITS = {
-    "DLP": 4,
-    "SDES": 5,
-    "TLP": 12,
-    "FCP": 13,
-    "CmpltTO": 14,
-    "CmpltAbrt": 15,
-    "UnxCmplt": 16,
-    "RxOF": 17,
-    "MalfTLP": 18,
-    "ECRC": 19,
-    "UnsupReq": 20,
-    "ACSViol": 21,
-    "UncorrIntErr": 22,
 }
 _EXTENDED_HEADING = re.compile(r"Capabilities: \[[0-9a-f]{3}\b")
 _SIZE = r"(\d{1,12})([KMGT]?)"
@@ -112,7 +88,10 @@ def _header(text: _Text) -> dict[str, Any]:
     subsystem = parse_description(text.find(r"^(?:Capabilities: \S+ )?Subsystem: (.+)") or "")
     secondary = text.find(r"^Bus: primary=\w\w, secondary=([0-9a-f]{2}),")
     memory_enabled = text.flag(r"^Control: I/O. Mem")
+    window = text.find(r"^Prefetchable memory behind bridge: ([0-9a-f]{1,16}-[0-9a-f]{1,16})\b")
+    first, last = (int(end, 16) for end in (window or "0-0").split("-"))
     return {
+        "prefetch_window": max(last - first + 1, 0) if first else None,
         "subsystem_vendor_id": subsystem["vendor_id"],
         "subsystem_id": subsystem["device_id"],
         "secondary_bus": None if secondary is None else int(secondary, 16),
@@ -132,8 +111,12 @@ def _bytes(number: str, unit: str) -> int:
 def _bars(text: _Text) -> dict[str, Any]:
     # The SR-IOV capability lists its virtual functions' regions in the same form.
     own = text.all.partition("Capabilities:")[0]
-    bars, cleared = [], []
+    bars, cleared, upper_half = [], [], None
     for index, line in re.findall(r"^Region ([0-5]): (.+)", own, re.MULTILINE):
+        # Some releases list the upper half of a 64-bit BAR as an unassigned one of its own.
+        if int(index) == upper_half:
+            continue
+        upper_half = int(index) + 1 if "64-bit" in line else None
         start = re.search(r" at ([0-9a-f]{1,16})\b", line)
         size = re.search(rf"\[size={_SIZE}]", line)
         bar = Bar(
@@ -193,8 +176,8 @@ def _atomics(text: _Text) -> Atomics | None:
 def _extended(text: _Text, absence_counts: bool) -> dict[str, Any]:
     facts: dict[str, Any] = {
         "serial": text.find(r"Device Serial Number ((?:[0-9a-f]{2}-){7}[0-9a-f]{2})"),
-        "aer_correctable_status": _status(text.find("^CESta: (.+)"), _CORRECTABLE_BITS),
-        "aer_uncorrectable_status": _status(text.find("^UESta: (.+)"), _UNCORRECTABLE_BITS),
+        "aer_correctable_status": _status(text.find("^CESta: (.+)"), CORRECTABLE_BITS),
+        "aer_uncorrectable_status": _status(text.find("^UESta: (.+)"), UNCORRECTABLE_BITS),
         "ats_enabled": text.flag(r"^ATSCtl: Enable"),
         "resizable_bars": _resizable_bars(text) or None,
     }

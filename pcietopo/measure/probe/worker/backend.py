@@ -7,9 +7,8 @@ from contextlib import suppress
 from ctypes import byref, c_float, c_int, c_size_t, c_void_p
 from typing import Any, ClassVar
 
-# These codes mean the same in both libraries.
-OUT_OF_MEMORY, NO_DEVICE, NOT_READY, PEER_ALREADY_ENABLED = 2, 100, 600, 704
-NO_LIBRARY, NO_SYMBOL = -1, -2
+from pcietopo.measure.probe.codes import NO_LIBRARY, NO_SYMBOL, NOT_FINISHED, PEER_ALREADY_ENABLED
+
 _PORTABLE = _NON_BLOCKING = 1
 
 # A handle, or an address on the host or a device. Undeclared, ctypes would cut it to 32 bits.
@@ -103,7 +102,7 @@ class Backend(ABC):
         self.call("wait", stream, event, 0)
 
     def has_passed(self, event: int) -> bool:
-        return self.call("query", event, harmless=NOT_READY) == 0
+        return self.call("query", event, harmless=NOT_FINISHED) == 0
 
     def seconds_between(self, start: int, end: int) -> float:
         return float(self.get("elapsed", c_float, start, end)) / 1000

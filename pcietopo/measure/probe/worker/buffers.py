@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
-from pcietopo.measure.probe.worker.backend import OUT_OF_MEMORY, Backend, DriverError
+from pcietopo.measure.probe.codes import OUT_OF_MEMORY
+from pcietopo.measure.probe.worker.backend import Backend, DriverError
 
 # A fresh pattern is the same random bytes from another offset, so no check has to make one.
 PATTERN_STEP = 256

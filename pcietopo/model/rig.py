@@ -1,0 +1,86 @@
+"""A rig file: what a machine should be, and what only its owner knows."""
+
+import re
+from typing import Annotated, Final, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, StrictInt
+
+from pcietopo.model.address import parse_address
+from pcietopo.model.rates import Generation, valid_width
+from pcietopo.model.record import Record
+
+RIG_VERSION: Final = 1
+
+
+def _without(prefix: str) -> BeforeValidator:
+    """People write ``"x8"`` and ``"Gen4"`` as readily as 8 and 4."""
+
+    def number(value: object) -> object:
+        match = re.fullmatch(rf"(?:{prefix})? ?([0-9]{{1,2}})", str(value).strip(), re.IGNORECASE)
+        return int(match[1]) if match else str(value)
+
+    return BeforeValidator(number)
+
+
+def _width(lanes: int) -> int:
+    if valid_width(lanes) is None:
+        raise ValueError("a link has 1, 2, 4, 8 or 16 lanes")
+    return lanes
+
+
+def _position(text: str) -> str:
+    top, *below = text.strip().lower().split("/")
+    address = parse_address(top)
+    if address is None or not all(re.fullmatch(r"[01][0-9a-f]\.[0-7]", step) for step in below):
+        raise ValueError("it should look like 0000:00:01.0/00.0, as `export rig` writes it")
+    return "/".join([address, *below])
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+Lanes = Annotated[int, _without("x"), AfterValidator(_width)]
+Gen = Annotated[Generation, _without("gen")]
+Count = Annotated[StrictInt, Field(ge=0)]
+Text = Annotated[str, Field(pattern=r"\S", max_length=200)]
+Models = Annotated[tuple[Text, ...], BeforeValidator(_as_list), Field(min_length=1)]
+Routes = Annotated[
+    tuple[Literal["nvlink", "xgmi", "direct", "via-cpu", "staged"], ...],
+    BeforeValidator(_as_list),
+    Field(min_length=1),
+]
+
+
+class Demands(Record):
+    """What can be asked of every GPU, or of one."""
+
+    model: Models | None = None
+    min_width: Lanes | None = None
+    min_gen: Gen | None = None
+    min_nvlinks: Count | None = None
+    max_errors_per_hour: Annotated[float, Field(ge=0, strict=True)] | None = None
+    riser: Annotated[Literal[1, 4, 16], _without("x")] | None = None
+    uplink_width: Lanes | None = None
+
+
+class Place(Demands):
+    position: Annotated[str, AfterValidator(_position)]
+    label: Text | None = None
+    direct_group: Count | None = None
+
+
+class Rig(Demands):
+    version: Literal[1] = RIG_VERSION
+    gpus: Count | None = None
+    routes: Routes | None = None
+    gpu: tuple[Place, ...] = ()
+
+    def place(self, position: str | None) -> Place | None:
+        return next((place for place in self.gpu if place.position == position), None)
+
+    def demands(self, position: str | None) -> Demands:
+        """A position's own, and for the rest those of the whole rig."""
+        layers = [self, *filter(None, [self.place(position)])]
+        stated = ((name, getattr(one, name)) for one in layers for name in Demands.model_fields)
+        return Demands.model_validate({name: value for name, value in stated if value is not None})

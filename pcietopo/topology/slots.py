@@ -1,0 +1,62 @@
+"""The physical slot of a card. Firmware gives many that locate nothing, and those are dropped."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+
+from pcietopo.model.address import bus_of
+from pcietopo.model.snapshot import Host
+from pcietopo.topology.tree import Node
+
+# What board makers leave in place from the firmware vendor's reference design.
+_PLACEHOLDER = re.compile(
+    r"J\d+([A-Z]\d+)?|PCI-Express( \d+)?|Default string|To be filled.*|Not Specified|Unknown", re.I
+)
+
+
+class SlotNames:
+    def __init__(self, nodes: Mapping[str, Node], host: Host) -> None:
+        ports = [node for node in nodes.values() if node.is_port]
+        self._number_uses = Counter(port.device.slot_number for port in ports)
+        # The kernel names the second slot 4 "4-1".
+        named = {(bus_of(n.address), n.device.slot_name) for n in nodes.values()}
+        self._name_uses = Counter(_stem(name) for _, name in named if name)
+        self._printed = _printed_names(nodes, host)
+
+    def of(self, card: Node) -> str | None:
+        """``card`` is the function at which the slot's link ends."""
+        name = card.device.slot_name
+        if card.parent is None or card.parent not in self._printed:
+            is_usable = name and name == _stem(name) and name not in ("0", "255")
+            if is_usable and self._name_uses[name or ""] == 1:
+                return name
+        return self.below(card.parent) if card.parent else None
+
+    def below(self, port: Node) -> str | None:
+        if port in self._printed:
+            return self._printed[port]
+        # A splitter's numbers are its chip's own, and would pass for the mainboard's.
+        number = None if port.is_chip("splitter") else port.device.slot_number
+        return str(number) if number and self._number_uses[number] == 1 else None
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"^(\d+)-\d+$", r"\1", name)
+
+
+def _printed_names(nodes: Mapping[str, Node], host: Host) -> dict[Node, str]:
+    """The names printed on the board, by port. A record gives the port's address or the card's."""
+    claims = []
+    for slot in host.slots or ():
+        node = nodes.get(slot.address) or nodes.get(f"{slot.address[:-1]}0")
+        if node and node.is_port and node.address != slot.address:
+            continue  # Another function of a root port is another port.
+        port = node if node is None or node.is_port else node.parent
+        # A switch on the card hides the GPU's true port.
+        while port and port.is_chip("card"):
+            port = port.parent
+        is_stale = slot.in_use is False and port is not None and bool(port.children)
+        if port and port.is_port and not is_stale and not _PLACEHOLDER.fullmatch(slot.name):
+            claims.append((port, slot.name))
+    ports, names = (Counter(claim[part] for claim in set(claims)) for part in (0, 1))
+    return {port: name for port, name in claims if ports[port] == names[name] == 1}
