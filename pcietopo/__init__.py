@@ -21,7 +21,11 @@ from pcietopo.errors import (
 __version__ = "0.1.0"
 
 __all__ = [
+    "CheckReport",
+    "DiffReport",
     "ExplainReport",
+    "ExportReport",
+    "FixReport",
     "Gpu",
     "InputError",
     "MatrixReport",
@@ -36,8 +40,14 @@ __all__ = [
     "Topology",
     "UsageError",
     "VerifyReport",
+    "Watch",
+    "WatchEvent",
+    "check",
+    "diff",
     "example",
     "explain",
+    "export",
+    "fix",
     "load",
     "matrix",
     "predict",
@@ -48,13 +58,18 @@ __all__ = [
     "snapshot",
     "to_dot",
     "verify",
+    "watch",
 ]
 
 if TYPE_CHECKING:
     from pcietopo.api import (
         Topology,
+        check,
+        diff,
         example,
         explain,
+        export,
+        fix,
         load,
         matrix,
         predict,
@@ -65,8 +80,11 @@ if TYPE_CHECKING:
         snapshot,
         to_dot,
         verify,
+        watch,
     )
+    from pcietopo.health.watch import Watch
     from pcietopo.model.measurement import Measurement
+    from pcietopo.model.reports import CheckReport, DiffReport, ExportReport, FixReport, WatchEvent
     from pcietopo.model.results import (
         ExplainReport,
         Gpu,

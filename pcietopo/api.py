@@ -3,14 +3,19 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pcietopo.errors import ProbeError, UsageError
+from pcietopo.health.run import Policy, run_checks
+from pcietopo.health.watch import Watch
 from pcietopo.measure.readers import probe_run, read_runs
 from pcietopo.measure.verify import judge
 from pcietopo.model.assumptions import AssumeArgument, Assumptions
 from pcietopo.model.measurement import Measurement, Run
 from pcietopo.model.record import Missing
+from pcietopo.model.reports import CheckReport, DiffReport, ExportReport, FixReport
+from pcietopo.model.reports import WatchEvent as WatchEvent
 from pcietopo.model.results import (
     ExplainReport,
     Gpu,
@@ -20,13 +25,18 @@ from pcietopo.model.results import (
     VerifyReport,
 )
 from pcietopo.model.snapshot import Snapshot
+from pcietopo.output.exports import EXPORTS
+from pcietopo.plan.diff import find_changes
+from pcietopo.plan.fix import plan_fix
 from pcietopo.rules.case import Case
 from pcietopo.rules.hops import trace
 from pcietopo.rules.predict import every_case, predict_pair
 from pcietopo.rules.routing import Routing
 from pcietopo.sources import redact as redaction
 from pcietopo.sources.inputs import read_example, read_inputs
-from pcietopo.sources.live import scan_live
+from pcietopo.sources.live import is_of_this_machine, scan_live
+from pcietopo.sources.rig_file import read_rig
+from pcietopo.sources.sampler import Sampler
 from pcietopo.sources.text import PathLike
 from pcietopo.topology.gaps import DRIVER_GAP, find_gaps
 from pcietopo.topology.machine import Machine
@@ -39,10 +49,20 @@ class Topology:
     """A machine's facts and what follows from them. ``scan``, ``load`` and ``example`` make one.
 
     To try a what-if without reading again: ``Topology(topo.snapshot, assume={"acs": "off"})``.
+    ``expect`` is a rig file, whose labels and risers then show in every answer.
     """
 
-    def __init__(self, snapshot: Snapshot, *, assume: AssumeArgument | None = None) -> None:
-        self._machine = Machine(snapshot, Assumptions.parse(assume))
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        *,
+        assume: AssumeArgument | None = None,
+        expect: PathLike | None = None,
+    ) -> None:
+        rig = None if expect is None else read_rig(expect)
+        self._machine = Machine(snapshot, Assumptions.parse(assume), rig)
+        self._folder: Path | None = None
+        """The sysfs tree that it was read from, for ``watch``."""
 
     def __repr__(self) -> str:
         return f"<Topology: {len(self._machine.gpus)} GPUs, {len(self._machine.nodes)} functions>"
@@ -75,24 +95,33 @@ class Topology:
         return build_graph(self._machine)
 
 
-def scan(*, assume: AssumeArgument | None = None, nvml: bool = True) -> Topology:
+def scan(
+    *, assume: AssumeArgument | None = None, expect: PathLike | None = None, nvml: bool = True
+) -> Topology:
     """Read this machine. ACS needs root; ``nvml=False`` leaves NVIDIA's driver alone."""
     Assumptions.parse(assume)  # Fail before the slow part.
-    return Topology(scan_live(nvml), assume=assume)
+    return Topology(scan_live(nvml), assume=assume, expect=expect)
 
 
-def load(*paths: PathLike, assume: AssumeArgument | None = None) -> Topology:
+def load(
+    *paths: PathLike, assume: AssumeArgument | None = None, expect: PathLike | None = None
+) -> Topology:
     """Read and merge snapshots, lspci output or copied sysfs trees. ``-`` is standard input."""
-    return Topology(read_inputs(paths), assume=assume)
+    topo = Topology(read_inputs(paths), assume=assume, expect=expect)
+    if len(paths) == 1 and Path(paths[0], "sys").is_dir():
+        topo._folder = Path(paths[0])
+    return topo
 
 
-def example(name: str, *, assume: AssumeArgument | None = None) -> Topology:
+def example(
+    name: str, *, assume: AssumeArgument | None = None, expect: PathLike | None = None
+) -> Topology:
     """A bundled, modelled machine: switch-box, mining-rig, desktop or nvlink-server."""
-    return Topology(read_example(name), assume=assume)
+    return Topology(read_example(name), assume=assume, expect=expect)
 
 
 def predict(topo: Topology, src: int | str, dst: int | str) -> Pair:
-    """How ``src``'s writes reach ``dst``. Each is an index, address or UUID; one may be a NIC."""
+    """How ``src``'s writes reach ``dst``. Each is an index, address, UUID or label, or a NIC."""
     return predict_pair(_routing(topo, src, dst))
 
 
@@ -176,6 +205,70 @@ def unmeasured(topo: Topology, error: ProbeError) -> VerifyReport:
     envelope = _envelope(topo)
     envelope["missing"].append(Missing(what=f"any measurement: {error}", remedy="mend that"))
     return VerifyReport(pairs=[], gpus=[], **envelope)
+
+
+def check(
+    topo: Topology,
+    *,
+    expect: PathLike | None = None,
+    only: Sequence[str] = (),
+    skip: Sequence[str] = (),
+    fail_on: str = "error",
+    require_complete: bool = False,
+) -> CheckReport:
+    """Health findings. ``expect`` is a rig file; ``only`` and ``skip`` take names of rules."""
+    only, skip = ([names] if isinstance(names, str) else names for names in (only, skip))
+    policy, machine = Policy(only, skip, fail_on, require_complete), topo._machine
+    if expect is not None:
+        machine = Machine(machine.snapshot, machine.assumptions, read_rig(expect))
+    return CheckReport(**run_checks(machine, policy), **_envelope(topo))
+
+
+def watch(
+    topo: Topology,
+    *,
+    duration: float | None = None,
+    interval: float = 1.0,
+    fail_on: str = "error",
+    nvml: bool = True,
+) -> Watch:
+    """Follow this machine's links, or those of the sysfs folder that ``topo`` was loaded from."""
+    if topo._folder is None and not is_of_this_machine(topo.snapshot):
+        raise UsageError("a saved machine does not change: watch this one, or a folder with sys/")
+    if not all(
+        0 < seconds < math.inf for seconds in (interval, 1 if duration is None else duration)
+    ):
+        raise UsageError("cannot watch: the duration and the interval must be above zero")
+    sampler = Sampler(topo.snapshot, topo._folder, nvml)
+    return Watch(topo._machine, sampler, _envelope(topo), duration, interval, fail_on)
+
+
+def diff(old: Topology, new: Topology) -> DiffReport:
+    """What changed. Idle speed and bus renumbering are no change."""
+    envelope = _envelope(new)
+    sides = (("the old reading", old.missing), ("the new reading", new.missing))
+    envelope["missing"] = [
+        gap
+        if gap in old.missing and gap in new.missing
+        else gap.model_copy(update={"what": f"in {side}, {gap.what}"})
+        for side, gaps in sides
+        for gap in gaps
+    ]
+    envelope["missing"] = list(dict.fromkeys(envelope["missing"]))
+    return DiffReport(changes=find_changes(old._machine, new._machine), **envelope)
+
+
+def fix(topo: Topology) -> FixReport:
+    """The setpci commands and kernel option that make redirected pairs direct. Nothing is run."""
+    return FixReport(**plan_fix(topo._machine), **_envelope(topo))
+
+
+def export(topo: Topology, kind: str) -> ExportReport:
+    """A file that describes the machine, in ``text``. The kind ``rig`` is for ``check``."""
+    if kind not in EXPORTS:
+        raise UsageError(f"cannot export {kind!r}: choose from {', '.join(EXPORTS)}")
+    text, notes = EXPORTS[kind](topo._machine)
+    return ExportReport(kind=kind, text=text, notes=notes, **_envelope(topo))
 
 
 def to_dot(topo: Topology, *, all_devices: bool = False) -> str:

@@ -6,16 +6,21 @@ Each command imports its output late, so that ``--help`` stays quick.
 import click
 
 import pcietopo
-from pcietopo.cli import looking, measuring
+from pcietopo.cli import looking, measuring, minding
 from pcietopo.cli.options import Program
 
 _COMMANDS = (
     looking.show,
     looking.matrix,
     looking.explain,
-    looking.snapshot,
+    minding.check,
+    minding.watch,
     measuring.probe,
     measuring.verify,
+    minding.fix,
+    looking.snapshot,
+    minding.diff,
+    minding.export,
 )
 
 

@@ -6,13 +6,13 @@ from pathlib import Path
 import click
 
 import pcietopo
-from pcietopo.cli.options import OUTPUT_PATH, Source, assume_option, json_option, source_options
+from pcietopo.cli.options import OUTPUT_PATH, Source, json_option, knowledge_options, source_options
 from pcietopo.cli.printing import is_stdout, print_json, print_report
 
 
 @click.command(epilog="Example: pcietopo show --example mining-rig -o rig.svg")
 @source_options
-@assume_option
+@knowledge_options
 @click.option("--all", "all_devices", is_flag=True, help="Add other devices and empty ports.")
 @click.option("--dot", is_flag=True, help="Print the diagram as Graphviz text.")
 @click.option("-o", "--output", type=OUTPUT_PATH, help="Write a .svg, .png, .pdf or .dot file.")
@@ -45,7 +45,7 @@ def show(source: Source, all_devices: bool, dot: bool, output: Path | None, as_j
 
 @click.command(epilog="Example: pcietopo matrix --example switch-box --assume acs=off")
 @source_options
-@assume_option
+@knowledge_options
 @click.option("--nics", is_flag=True, help="Add the pairs of a GPU and a NIC.")
 @json_option
 def matrix(source: Source, nics: bool, as_json: bool) -> None:
@@ -61,12 +61,12 @@ def matrix(source: Source, nics: bool, as_json: bool) -> None:
 @click.argument("a")
 @click.argument("b")
 @source_options
-@assume_option
+@knowledge_options
 @json_option
 def explain(source: Source, a: str, b: str, as_json: bool) -> None:
     """Follow writes from A to B, and say which rules fired.
 
-    A and B are GPU indexes, addresses or UUIDs. One may be a NIC's address.
+    A and B are GPU indexes, addresses, UUIDs or labels. One may be a NIC's address.
     """
     from pcietopo.output.pairs_text import print_explanation
 

@@ -11,10 +11,11 @@ from pcietopo.cli.options import (
     EXIT_INTERRUPTED,
     OUTPUT_PATH,
     Source,
-    assume_option,
     json_option,
+    knowledge_options,
     parse_duration,
     source_options,
+    split_lists,
     stopping_gently,
 )
 from pcietopo.cli.printing import is_stdout, print_json, print_report
@@ -22,7 +23,7 @@ from pcietopo.cli.printing import is_stdout, print_json, print_report
 
 @click.command(epilog="Example: sudo pcietopo probe --quick -o probe.json")
 @source_options
-@assume_option
+@knowledge_options
 @click.option("--gpus", multiple=True, metavar="LIST", help="Probe these only, such as 0,2,3.")
 @click.option("--host-only", is_flag=True, help="Test each GPU's own link, and no pairs.")
 @click.option("--quick", is_flag=True, help="Shorter copies and fewer rounds.")
@@ -51,9 +52,8 @@ def probe(
     if output and not is_stdout(output):
         source.protect(output)
         files.refuse_unwritable(output)
-    names = [name for item in gpus for name in item.split(",") if name.strip()] if gpus else None
-    measurement, was_stopped = _measure(source, as_json, gpus=names, **options)
-    topo = pcietopo.Topology(measurement.snapshot, assume=source.assume)
+    measurement, was_stopped = _measure(source, as_json, gpus=split_lists(gpus) or None, **options)
+    topo = source.with_facts(measurement.snapshot)
     try:
         if is_stdout(output):
             click.echo(measurement.to_json().encode(), nl=False)
@@ -87,7 +87,7 @@ def _measure(source: Source, as_json: bool, **options: Any) -> tuple["pcietopo.M
 @click.command(epilog="Example: pcietopo verify p2p.txt --from rig.json")
 @click.argument("files", nargs=-1, required=True, type=click.Path(allow_dash=True, readable=False))
 @source_options
-@assume_option
+@knowledge_options
 @json_option
 def verify(source: Source, files: tuple[str, ...], as_json: bool) -> None:
     """Hold the predictions against saved measurements.
@@ -102,7 +102,7 @@ def verify(source: Source, files: tuple[str, ...], as_json: bool) -> None:
     runs = [run for file in files for run in read_runs(file)]
     probes = [run.probe for run in runs if run.probe]
     if probes and not source.paths and source.example is None:
-        topo = pcietopo.Topology(probes[0].snapshot, assume=source.assume)
+        topo = source.with_facts(probes[0].snapshot)
     else:
         topo = source.read()
     report = verify_runs(topo, runs)

@@ -51,18 +51,23 @@ class Source:
     example: str | None
     nvml: bool
     assume: dict[str, list[str]]
+    expect: str | None
 
     def read(self) -> "pcietopo.Topology":
         if self.paths and self.example:
             raise pcietopo.UsageError("--from and --example name two machines: give one of them")
         if self.example is not None:
-            return pcietopo.example(self.example, assume=self.assume)
+            return pcietopo.example(self.example, assume=self.assume, expect=self.expect)
         if self.paths:
-            return pcietopo.load(*self.paths, assume=self.assume)
-        return pcietopo.scan(assume=self.assume, nvml=self.nvml)
+            return pcietopo.load(*self.paths, assume=self.assume, expect=self.expect)
+        return pcietopo.scan(assume=self.assume, expect=self.expect, nvml=self.nvml)
+
+    def with_facts(self, snapshot: "pcietopo.Snapshot") -> "pcietopo.Topology":
+        return pcietopo.Topology(snapshot, assume=self.assume, expect=self.expect)
 
     def protect(self, output: Path) -> None:
-        if output.exists() and any(Path(p).exists() and output.samefile(p) for p in self.paths):
+        inputs = filter(None, [*self.paths, self.expect])
+        if output.exists() and any(Path(p).exists() and output.samefile(p) for p in inputs):
             raise pcietopo.UsageError(f"{output} is also an input: write to another file")
 
 
@@ -89,6 +94,14 @@ def parse_duration(ctx: click.Context, param: click.Parameter, text: str | None)
     if match is None or not float(match[1]):
         raise click.BadParameter(f"{text!r} is no time above zero. Write it like 90, 10m or 2h.")
     return float(match[1]) * {"m": 60, "h": 3600, "d": 86400}.get(match[2], 1)
+
+
+def split_lists(items: tuple[str, ...]) -> list[str]:
+    """From an option that may be repeated, and may hold commas."""
+    names = [name.strip() for item in items for name in item.split(",") if name.strip()]
+    if items and not names:
+        raise pcietopo.UsageError("an option was given an empty list: name at least one")
+    return names
 
 
 def _parse_assume(items: tuple[str, ...]) -> dict[str, list[str]]:
@@ -125,18 +138,33 @@ def source_options(command: Command) -> Command:
         example: str | None,
         no_nvml: bool,
         assume: tuple[str, ...] = (),
+        expect: str | None = None,
         **arguments: Any,
     ) -> None:
-        command(source=Source(paths, example, not no_nvml, _parse_assume(assume)), **arguments)
+        source = Source(paths, example, not no_nvml, _parse_assume(assume), expect)
+        command(source=source, **arguments)
 
     return with_source
 
 
-assume_option = click.option(
+_assume_option = click.option(
     "--assume",
     multiple=True,
     metavar="KEY=VALUE",
     help="A what-if, or what a dump cannot tell: acs=on|off, p2p=on|off, iommu=off|pt|on, "
     "tree=real, gpu=VVVV:DDDD, riser=GPU:x1. Repeatable.",
 )
+_expect_option = click.option(
+    "--expect",
+    metavar="RIG.toml",
+    type=click.Path(readable=False),
+    help="A rig file: labels, risers, and what `check` holds the machine to.",
+)
+
+
+def knowledge_options(command: Command) -> Command:
+    """What the user knows of the machine. It goes below ``source_options``, which takes it."""
+    return _assume_option(_expect_option(command))
+
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")

@@ -119,6 +119,7 @@ class _Drawing:
         if item.gpu:
             title, details = f"GPU {item.gpu.index}: {words.short_name(item.name)}", [item.short]
             details[0] += f", slot {item.gpu.slot}" if item.gpu.slot else ""
+            details += [f'"{item.gpu.label}"'] if item.gpu.label else []
         elif item.kind == "numa":
             title, details = item.name, [words.cpu_name(self.machine) or ""]
         elif item.kind in CHIP_KINDS:

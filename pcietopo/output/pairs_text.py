@@ -30,16 +30,14 @@ def print_matrix(console: Console, machine: Machine, pairs: Sequence[Pair]) -> N
     if not pairs:
         say(console, " ".join([*summarise(machine, []), "There is no pair to show."]))
         return
-    names = {gpu.address: f"GPU{gpu.index}" for gpu in machine.records}
-    nics = [nic for nic in machine.nics if len(pairs) > len(between_gpus)]
-    names |= {nic: f"NIC{number}" for number, nic in enumerate(nics)}
-    cells = {(pair.src, pair.dst): pair for pair in pairs}
+    names = _column_names(machine, pairs)
+    nics = [address for address in names if address not in machine.gpus]
     say(console, "Writes from row to column, with the route's ceiling in GB/s:")
-    lettered = _print_grid(console, names, list(machine.gpus), list(names), cells)
+    lettered = print_grid(console, machine, pairs)
     console.print()
     _print_classes(console, pairs, lettered)
     console.print()
-    described = [(gpu.address, words.short_name(gpu.name)) for gpu in machine.records]
+    described = [(gpu.address, words.labelled_name(gpu)) for gpu in machine.records]
     described += [(nic, device_name(machine.nodes[nic].device)[:56]) for nic in nics]
     print_columns(
         console, ([plain(names[a]), plain(short_address(a)), plain(name)] for a, name in described)
@@ -48,14 +46,18 @@ def print_matrix(console: Console, machine: Machine, pairs: Sequence[Pair]) -> N
     say(console, " ".join([*summarise(machine, between_gpus)[2:], "`explain A B` says why."]))
 
 
-def _print_grid(
-    console: Console,
-    names: dict[str, str],
-    rows: list[str],
-    columns: list[str],
-    cells: dict[tuple[str, str], Pair],
+def _column_names(machine: Machine, pairs: Sequence[Pair]) -> dict[str, str]:
+    names = {gpu.address: f"GPU{gpu.index}" for gpu in machine.records}
+    nics = machine.nics if any(pair.src in machine.nics for pair in pairs) else ()
+    return names | {nic: f"NIC{number}" for number, nic in enumerate(nics)}
+
+
+def print_grid(
+    console: Console, machine: Machine, pairs: Sequence[Pair], explain_letters: bool = False
 ) -> bool:
     """Words where they fit, else letters, in blocks if need be. True if it used letters."""
+    names, cells = _column_names(machine, pairs), {(pair.src, pair.dst): pair for pair in pairs}
+    rows, columns = list(machine.gpus), list(names)
 
     def cell(src: str, dst: str, lettered: bool) -> Text:
         if (pair := cells.get((src, dst))) is None:
@@ -80,6 +82,9 @@ def _print_grid(
         ]
         console.print()
         print_columns(console, table)
+    if lettered and explain_letters:
+        routes = dict.fromkeys(pair.route for pair in pairs)
+        say(console, ", ".join(f"{_LETTERS[route]}: {route}" for route in routes))
     return lettered
 
 

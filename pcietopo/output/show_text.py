@@ -103,7 +103,7 @@ class _TreePrinter:
         return f"{title}: {cpu}" if cpu else title
 
     def _notes(self, item: Item) -> list[Text]:
-        notes = []
+        notes = [plain(f'"{item.gpu.label}"', "bold")] if item.gpu and item.gpu.label else []
         if item.gpu and (state := words.state_words(item.gpu)):
             notes.append(plain(state, "bold red" if item.gpu.state == "lost" else "yellow"))
         if item.kind != "numa" and item.attributes["parent"] is None:

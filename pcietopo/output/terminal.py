@@ -60,13 +60,18 @@ def print_missing(console: Console, missing: Sequence[Missing]) -> None:
 def print_columns(
     console: Console, rows: Iterable[Sequence[Text]], right: Sequence[int] = ()
 ) -> None:
+    for line in columns(rows, right):
+        console.print(line, soft_wrap=True)
+
+
+def columns(rows: Iterable[Sequence[Text]], right: Sequence[int] = ()) -> list[Text]:
     """Align cells without ever cutting one; ``right`` lists the columns that hold numbers."""
-    table = list(rows)
+    table, lines = list(rows), []
     widths = [max(cell.cell_len for cell in column) for column in zip(*table, strict=True)]
     for row in table:
         cells = [cell.copy() for cell in row]
         for column, (cell, width) in enumerate(zip(cells, widths, strict=True)):
             cell.align("right" if column in right else "left", width)
-        line = Text("  ").join(cells)
-        line.rstrip()
-        console.print(line, soft_wrap=True)
+        lines.append(Text("  ").join(cells))
+        lines[-1].rstrip()
+    return lines

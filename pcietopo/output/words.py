@@ -42,6 +42,10 @@ def short_name(name: str) -> str:
     return name.removeprefix("NVIDIA ").removeprefix("GeForce ") if ":" not in name else name
 
 
+def labelled_name(gpu: Gpu) -> str:
+    return short_name(gpu.name) + (f' "{gpu.label}"' if gpu.label else "")
+
+
 def riser_words(riser: Riser) -> str:
     if riser.source == "declared":
         return f"x{riser.width} riser"

@@ -49,7 +49,8 @@ def _hop(place: Place, link: PhysicalLink | None) -> Hop:
 def _end(machine: Machine, end: Endpoint) -> Place:
     name = device_name(end.node.device, machine.driver.get(end.address))
     address = f" {end.node.short}" if end.address in machine.gpus else ""
-    return end.address, f"{machine.title(end)}{address} {name}"
+    label = f' "{machine.labels[end.address]}"' if end.address in machine.labels else ""
+    return end.address, f"{machine.title(end)}{address} {name}{label}"
 
 
 def _place(machine: Machine, uplink: PhysicalLink) -> Place:

@@ -141,6 +141,18 @@ def memory_bar_registers(read: ReadBytes) -> list[Bar] | None:
     return bars
 
 
+def with_dropped_bars(device: Device, registers: list[Bar] | None) -> Device:
+    """The kernel forgets a BAR that it found no room for. Only the register still shows it."""
+    if device.bars is None or not registers:
+        return device
+    known = {bar.index for bar in device.bars}
+    dropped = (
+        bar.model_copy(update={"start": None}) for bar in registers if bar.index not in known
+    )
+    bars = sorted((*device.bars, *dropped), key=lambda bar: bar.index)
+    return device.model_copy(update={"bars": tuple(bars)})
+
+
 def _prefetch_window(registers: _Registers) -> int | None:
     if len(data := registers.read(0x24, 12)) < 12:
         return None

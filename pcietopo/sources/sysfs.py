@@ -10,7 +10,7 @@ from pcietopo.model.device import AER_SEVERITIES, AerCounters, Bar, Device, Iomm
 from pcietopo.model.rates import generation_of, valid_width
 from pcietopo.model.record import Missing
 from pcietopo.model.snapshot import Host, Snapshot
-from pcietopo.sources.config_space import decode_config, memory_bar_registers
+from pcietopo.sources.config_space import decode_config, memory_bar_registers, with_dropped_bars
 from pcietopo.sources.file_tree import FileTree
 from pcietopo.sources.host import read_host
 from pcietopo.sources.merge import fill_in
@@ -146,12 +146,7 @@ def _would_wake_something(devices: dict[str, Device]) -> set[str]:
 def with_registers(files: FileTree, folder: str, device: Device) -> Device:
     decoded, registers = _decode(files, folder, device.address)
     device = fill_in(device, decoded)
-    if device.bars is not None and registers:
-        # The kernel forgets a BAR that it found no room for. Only the register still shows it.
-        known = {bar.index for bar in device.bars}
-        dropped = [bar.model_copy(update={"start": None}) for bar in registers]
-        bars = (*device.bars, *(bar for bar in dropped if bar.index not in known))
-        device = device.model_copy(update={"bars": tuple(sorted(bars, key=lambda b: b.index))})
+    device = with_dropped_bars(device, registers)
     if device.driver == "amdgpu" and device.power_state == "D0" and decoded.responds:
         busy = files.number(f"{folder}/gpu_busy_percent")
         device = device.model_copy(update={"busy_percent": busy})

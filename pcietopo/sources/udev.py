@@ -1,6 +1,11 @@
-"""Enumeration and hardware-database names through libudev, where there is one."""
+"""Enumeration, hardware-database names and hot-plug events through libudev, where there is one."""
 
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
+
+# pyudev raises ImportError without the library, and AttributeError with too old a one.
+_NO_UDEV = (ImportError, OSError, AttributeError, UnicodeError)
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,29 @@ def list_pci_devices() -> dict[str, UdevDevice]:
             )
             for device in pyudev.Context().list_devices(subsystem="pci")
         }
-    # pyudev raises ImportError without the library, and AttributeError with too old a one.
-    except (ImportError, OSError, AttributeError, UnicodeError):
+    except _NO_UDEV:
         return {}
+
+
+def watch_pci_devices() -> Callable[[float], tuple[str, str] | None] | None:
+    """A function that waits so many seconds for an event, and gives its action and address."""
+    try:
+        import pyudev
+
+        # The default source is silent where no udev daemon runs.
+        monitor = pyudev.Monitor.from_netlink(pyudev.Context(), source="kernel")
+        monitor.filter_by("pci")
+        monitor.start()
+    except _NO_UDEV:
+        return None
+
+    def next_event(seconds: float) -> tuple[str, str] | None:
+        try:
+            # It also returns early, with None, on another subsystem's event.
+            device = monitor.poll(timeout=max(seconds, 0.001))
+        except OSError:
+            time.sleep(min(seconds, 0.1))  # Events were dropped. The caller lists devices anyway.
+            return None
+        return None if device is None else (device.action, device.sys_name)
+
+    return next_event

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pcietopo.hardware.ids import NVIDIA
 from pcietopo.model.address import parse_address
 from pcietopo.model.device import Device
-from pcietopo.sources.config_space import decode_config
+from pcietopo.sources.config_space import decode_config, memory_bar_registers, with_dropped_bars
 from pcietopo.sources.lspci.identity import parse_class, parse_description
 from pcietopo.sources.lspci.verbose import has_extended_capabilities, parse_verbose
 from pcietopo.sources.merge import fill_in
@@ -92,7 +92,12 @@ def _heading(entry: _Entry) -> Device:
 
 
 def _with_hex(verbose: Device, config: bytes) -> Device:
-    decoded = decode_config(verbose.address, lambda offset, size: config[offset : offset + size])
+    def read(offset: int, size: int) -> bytes:
+        return config[offset : offset + size]
+
+    decoded = decode_config(verbose.address, read)
+    if decoded.bar_registers_zero is not None:
+        verbose = with_dropped_bars(verbose, memory_bar_registers(read))
     # The registers are the source of what the text says, so they win.
     device = fill_in(decoded, verbose)
     if device.virtual_function is None and device.memory_enabled:

@@ -1,0 +1,236 @@
+"""What a watch remembers. It grows with the machine, never with the time."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pcietopo.health.errors import slot_tally
+from pcietopo.health.links import slot_link
+from pcietopo.health.places import locate
+from pcietopo.model.device import AER_SEVERITIES, AerCounters, Device
+from pcietopo.model.rates import line_rate
+from pcietopo.model.reports import WatchedGpu
+from pcietopo.model.snapshot import DriverGpu, Snapshot
+from pcietopo.topology.links import link_shape
+from pcietopo.topology.machine import Machine
+from pcietopo.topology.paths import Endpoint
+
+# A link takes a moment to follow its GPU's load.
+_STEADY_SAMPLES = 3
+
+Kind = Literal["link", "errors", "lost", "removed", "added", "back"]
+Shapes = tuple[tuple[int | None, int | None], ...]
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """A GPU's way to the CPU at one moment."""
+
+    shapes: Shapes
+    busy: bool | None
+    is_loaded: bool
+    """Busy, or at its top speed and so not idling."""
+    devices: list[Device]
+    driver: DriverGpu | None
+
+    @property
+    def capacity(self) -> float:
+        return sum(line_rate(gen, width) for gen, width in self.shapes if gen and width)
+
+
+@dataclass
+class _Track:
+    last: _Reading | None = None
+    repeats: int = 0
+    best: _Reading | None = None
+    worst_loaded: _Reading | None = None
+    retrains: int = 0
+    state: str | None = None
+    was_lost: bool = False
+    errors_on_way: int = 0
+
+
+@dataclass
+class _Rise:
+    """Of counters that start again when their device does."""
+
+    last: dict[tuple[str, str], int] | None = None
+    total: Counter[tuple[str, str]] = field(default_factory=Counter)
+
+    def take(self, counts: dict[tuple[str, str], int]) -> None:
+        for key, count in counts.items() if self.last is not None else ():
+            earlier = (self.last or {}).get(key, 0)
+            self.total[key] += count - earlier if count >= earlier else count
+        self.last = counts
+
+
+class History:
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        """As last seen, with what has gone still in place and error counts since the start."""
+        self._devices = {device.address: device for device in machine.snapshot.devices}
+        self._tracks: defaultdict[str, _Track] = defaultdict(_Track)
+        self._aer: defaultdict[str, _Rise] = defaultdict(_Rise)
+        self._replays: defaultdict[str, _Rise] = defaultdict(_Rise)
+
+    @property
+    def wanted(self) -> set[str]:
+        return {node.address for gpu in self.machine.gpus.values() for node in gpu.node.chain}
+
+    def take(self, sample: Snapshot, elapsed_s: float) -> list[tuple[Kind, str, str]]:
+        """What has happened since the last sample: its kind, the GPU, and words."""
+        is_first, present = not self._tracks, {device.address for device in sample.devices}
+        self._devices |= {device.address: self._since_start(device) for device in sample.devices}
+        facts = {
+            "devices": tuple(self._devices.values()),
+            "driver_gpus": tuple(map(self._replays_since_start, sample.driver_gpus)),
+            "host": sample.host.model_copy(update={"uptime_s": elapsed_s or None}),
+        }
+        known = set(self.machine.gpus)
+        self.machine = self.machine.with_facts(sample.model_copy(update=facts))
+        events: list[tuple[Kind, str, str]] = []
+        for address, gpu in self.machine.gpus.items():
+            is_gone = address in self._devices and address not in present
+            happened = [*self._follow(gpu, "removed" if is_gone else self.machine.state(gpu))]
+            if address not in known:
+                happened = [("added", f"was added: {self.machine.record(gpu).name}")]
+            elif is_first:
+                continue
+            events += [(k, address, f"{locate(self.machine, gpu)} {text}.") for k, text in happened]
+        return events
+
+    def _since_start(self, device: Device) -> Device:
+        # Sticky bits tell nothing of this watch's time.
+        facts: dict[str, object] = dict.fromkeys(
+            ["aer_correctable_status", "aer_uncorrectable_status"]
+        )
+        if device.aer:
+            tables = {severity: getattr(device.aer, severity) or {} for severity in AER_SEVERITIES}
+            rise = self._aer[device.address]
+            rise.take({(s, name): n for s, table in tables.items() for name, n in table.items()})
+            facts["aer"] = AerCounters(
+                **{s: {name: rise.total[s, name] for name in table} for s, table in tables.items()}
+            )
+        return device.model_copy(update=facts)
+
+    def _replays_since_start(self, gpu: DriverGpu) -> DriverGpu:
+        rise, key = self._replays[gpu.address], ("driver", "replays")
+        if gpu.pcie_replays is not None:
+            rise.take({key: gpu.pcie_replays})
+        return gpu.model_copy(
+            update={"pcie_replays": None if rise.last is None else rise.total[key]}
+        )
+
+    def _follow(self, gpu: Endpoint, state: str | None) -> Iterator[tuple[Kind, str]]:
+        track = self._tracks[gpu.address]
+        before, track.state = track.state, state
+        errors = sum(node.device.aer.count() for node in gpu.node.chain if node.device.aer)
+        driver = self.machine.driver.get(gpu.address)
+        errors = max(errors, (driver.pcie_replays or 0) if driver else 0)
+        if errors > track.errors_on_way:
+            yield (
+                "errors",
+                f"has new link errors on its way to the CPU: {errors - track.errors_on_way:,}",
+            )
+            track.errors_on_way = errors
+        if state in ("lost", "removed"):
+            track.was_lost, track.last = True, None
+            if state != before:
+                yield (
+                    ("lost", "has fallen off the bus")
+                    if state == "lost"
+                    else ("removed", "was removed")
+                )
+            return
+        if before in ("lost", "removed"):
+            yield "back", "is back"
+        if state == "asleep":
+            track.last = None
+        else:
+            yield from self._follow_links(gpu, track)
+
+    def _follow_links(self, gpu: Endpoint, track: _Track) -> Iterator[tuple[Kind, str]]:
+        link, busy = slot_link(self.machine, gpu), self.machine.is_busy(gpu)
+        # At Gen1 a link that is pinned there looks the same idle or not.
+        at_top_speed = (link.gen or 0) >= max(link.best_gen or 99, 2)
+        now = _Reading(
+            tuple((one.gen, one.width) for one in (link, *gpu.uplinks)),
+            busy,
+            is_loaded=at_top_speed if busy is None else busy,
+            devices=[node.device for node in gpu.node.chain],
+            driver=self.machine.driver.get(gpu.address),
+        )
+        last, track.last = track.last, now
+        is_steady = last is not None and (last.shapes, last.busy) == (now.shapes, now.busy)
+        track.repeats = track.repeats + 1 if is_steady else 1
+        if track.best is None or now.capacity >= track.best.capacity:
+            track.best = now
+        worst = track.worst_loaded
+        if now.is_loaded and track.repeats >= _STEADY_SAMPLES:
+            track.worst_loaded = now if worst is None or now.capacity < worst.capacity else worst
+        changes = zip(last.shapes if last else (), now.shapes, strict=False)
+        for number, (one, other) in enumerate(changes):
+            if one != other and all((*one, *other)):
+                track.retrains += 1
+                whose = "has an uplink that went" if number else "went"
+                yield "link", f"{whose} from {link_shape(*one)} to {link_shape(*other)}"
+
+    def gpus(self) -> list[WatchedGpu]:
+        return [self._row(gpu) for gpu in self.machine.gpus.values()]
+
+    def _row(self, gpu: Endpoint) -> WatchedGpu:
+        track, errors = self._tracks[gpu.address], slot_tally(self.machine, gpu)
+        gen, width = track.last.shapes[0] if track.last else (None, None)
+        best_gen, best_width = track.best.shapes[0] if track.best else (None, None)
+        record, driver = self.machine.record(gpu), self.machine.driver.get(gpu.address)
+        is_known = errors.is_counted or (driver is not None and driver.pcie_replays is not None)
+        return WatchedGpu(
+            **record.model_dump(include={"index", "address", "name", "label", "slot"}),
+            state=track.state,
+            busy=track.last.busy if track.last else None,
+            link=record.link.model_copy(update={"gen": gen, "width": width}),
+            best_gen=best_gen,
+            best_width=best_width,
+            retrains=track.retrains,
+            errors=errors.total if is_known else None,
+            errors_per_hour=round(errors.per_hour, 2)
+            if is_known and errors.per_hour is not None
+            else None,
+        )
+
+    def evidence(self) -> Machine:
+        """The machine to judge: each link at its worst under steady load, else at its best."""
+        facts = self.machine.snapshot
+        devices = {device.address: device for device in facts.devices}
+        drivers = {gpu.address: gpu for gpu in facts.driver_gpus}
+        # A shared uplink keeps the reading of a loaded GPU, and of those the worst.
+        tracks = sorted(self._tracks.items(), key=lambda item: _weight(item[1]))
+        for address, track in tracks:
+            if reading := track.worst_loaded or track.best:
+                _restore(reading, track.worst_loaded is not None, devices, drivers)
+            if track.was_lost and address in devices:
+                update = {"responds": False, "power_state": None}
+                devices[address] = devices[address].model_copy(update=update)
+        update_all = {"devices": tuple(devices.values()), "driver_gpus": tuple(drivers.values())}
+        return self.machine.with_facts(facts.model_copy(update=update_all))
+
+
+def _weight(track: _Track) -> tuple[bool, float]:
+    reading = track.worst_loaded
+    uplinks = reading.shapes[1:] if reading else ()
+    return reading is not None, -sum(line_rate(g, w) for g, w in uplinks if g and w)
+
+
+def _restore(
+    reading: _Reading, is_steady: bool, devices: dict[str, Device], drivers: dict[str, DriverGpu]
+) -> None:
+    """A load that did not last is no ground for judging a link's speed."""
+    for then in (device for device in reading.devices if device.address in devices):
+        facts = {"link": then.link, "power_state": then.power_state}
+        busy = {"busy_percent": then.busy_percent if is_steady or not reading.busy else None}
+        devices[then.address] = devices[then.address].model_copy(update=facts | busy)
+    if driver := reading.driver:
+        state = driver.performance_state if is_steady or not reading.busy else None
+        update = {"link": driver.link, "performance_state": state}
+        drivers[driver.address] = drivers[driver.address].model_copy(update=update)

@@ -1,0 +1,82 @@
+"""Settings that change or endanger peer traffic. They matter only where a pair could use P2P."""
+
+from collections import defaultdict
+
+from pcietopo.health.engine import (
+    NEEDS_ROOT,
+    Outcomes,
+    Problem,
+    Unknown,
+    hardware_check,
+    present_gpus,
+)
+from pcietopo.health.places import listing
+from pcietopo.rules.case import Case
+from pcietopo.rules.diversions import diverting_ports, peers_of_gpus, switch_mates, wants_p2p
+from pcietopo.rules.routing import Routing
+from pcietopo.topology.machine import Machine
+from pcietopo.topology.paths import Endpoint
+from pcietopo.topology.tree import Node
+
+
+@hardware_check
+def acs_redirect(machine: Machine) -> Outcomes:
+    """ACS keeps a GPU from reaching a GPU or NIC under its own switch directly."""
+    by_switch: defaultdict[Node, list[Routing]] = defaultdict(list)
+    if len(machine.gpus) + len(machine.nics) > 1:
+        for gpu in machine.gpus.values():
+            if gpu.node.root_bus is None:
+                yield Unknown("the input does not show the bridges above it", [gpu])
+    for routing in filter(wants_p2p, switch_mates(machine)):
+        case = routing.case
+        if routing.wiring.value == "unknown":
+            gpus = [end for end in case.ends if end.address in machine.gpus]
+            yield Unknown(f"its switch's ACS was not read; {NEEDS_ROOT}", gpus)
+        elif case.switch and diverting_ports(routing):
+            by_switch[case.switch].append(routing)
+    for switch, routings in by_switch.items():
+        yield _diverted(machine, switch, routings)
+
+
+def _diverted(machine: Machine, switch: Node, routings: list[Routing]) -> Problem:
+    ports = list(dict.fromkeys(port for routing in routings for port in diverting_ports(routing)))
+    ends = dict.fromkeys(end for routing in routings for end in routing.case.ends)
+    gpus = [end for end in ends if end.address in machine.gpus]
+    nics = [end.node for end in ends if end not in gpus]
+    routes = {routing.wiring.value for routing in routings}
+    effect = (
+        "sends peer traffic up to the CPU" if "redirected" in routes else "redirects peer reads"
+    )
+    if "blocked" in routes:
+        effect = "blocks peer traffic"
+    between_gpus = sum(routing.case.between_gpus for routing in routings)
+    kinds = {"between GPUs": between_gpus, "between a GPU and a NIC": len(routings) - between_gpus}
+    counted = listing([f"{count} {kind}" for kind, count in kinds.items() if count])
+    what = (
+        f"under switch {switch.short}, ACS at {listing(sorted(port.short for port in ports))} "
+        f"{effect}. Routes affected: {counted}"
+    )
+    advice = (
+        "`pcietopo fix` prints the commands, and the isolation that they give up. iommu=pt does "
+        "not clear ACS."
+    )
+    return Problem("warning", gpus, what, advice, [switch, *ports, *nics])
+
+
+@hardware_check
+def iommu_translating(machine: Machine) -> Outcomes:
+    """A translating IOMMU lies on the way of peer traffic."""
+    peers = peers_of_gpus(machine)
+
+    def has_peer(gpu: Endpoint) -> bool:
+        cases = (Case(machine, gpu, peer) for peer in peers if peer is not gpu)
+        return any(wants_p2p(Routing(case)) for case in cases)
+
+    modes = {gpu: gpu.node.device.iommu for gpu in present_gpus(machine)}
+    exposed = [gpu for gpu, mode in modes.items() if mode in ("on", None) and has_peer(gpu)]
+    if unread := [gpu for gpu in exposed if modes[gpu] is None]:
+        yield Unknown("the IOMMU mode was not read; scan the machine, or --assume iommu=", unread)
+    if translated := [gpu for gpu in exposed if modes[gpu]]:
+        what = "the IOMMU translates, so peer copies climb to the CPU, and may hang or lose data"
+        advice = "Boot with iommu=pt. `pcietopo probe --force` tests the copies as they are."
+        yield Problem("warning", translated, what, advice)

@@ -1,0 +1,68 @@
+"""Saying where a card sits, in the words that help someone who stands at the machine."""
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+from pcietopo.topology.machine import Machine
+from pcietopo.topology.paths import Endpoint
+from pcietopo.topology.tree import Node
+
+
+def splitter_of(machine: Machine, node: Node) -> Node | None:
+    """The nearest one at or above this function."""
+    chips = (above for above in node.chain if above.role == "upstream")
+    return next((chip for chip in chips if machine.paths.switch_kind(chip) == "splitter"), None)
+
+
+def seat(machine: Machine, port: Node | None) -> str | None:
+    """What a card on this port is plugged into, as far as that is known."""
+    if port is None or machine.virtual:
+        return None
+    if slot := machine.slots.of(port.children[0]) if port.children else machine.slots.below(port):
+        return slot if "slot" in slot.lower() else f"slot {slot}"
+    chip = port.parent
+    if chip is None or chip is not splitter_of(machine, port):
+        return None
+    outer = seat(machine, chip.parent)
+    number = chip.children.index(port) + 1
+    return f"port {number} of splitter {chip.short}" + (f" in {outer}" if outer else "")
+
+
+def locate(machine: Machine, gpu: Endpoint, brief: bool = False) -> str:
+    """``GPU 2 (0f:00.0, "top shelf", slot 4)``."""
+    label = machine.labels.get(gpu.address)
+    details = [f'"{label}"' if label else None, seat(machine, gpu.head.parent)]
+    if brief:
+        details = [details[0] or (details[1] if machine.record(gpu).slot else None)]
+    else:
+        port = gpu.head.parent if not any(details) and not machine.virtual else None
+        details = [gpu.node.short, *details, f"on port {port.short}" if port else None]
+    known = ", ".join(filter(None, details))
+    return f"{machine.title(gpu)} ({known})" if known else machine.title(gpu)
+
+
+def locate_all(machine: Machine, gpus: Sequence[Endpoint]) -> str:
+    places = [locate(machine, gpu, brief=len(gpus) > 2) for gpu in gpus]
+    if len(places) > 1 and all(place.count(" ") == 1 for place in places):
+        return by_index(machine, gpus)
+    return listing(places)
+
+
+def by_index(machine: Machine, gpus: Iterable[Endpoint]) -> str:
+    """``GPUs 0, 1 and 4-7``."""
+    indexes = sorted({machine.index_of[gpu.address] for gpu in gpus})
+    parts = []
+    for _, group in groupby(enumerate(indexes), lambda item: item[1] - item[0]):
+        run = [str(index) for _, index in group]
+        parts += run if len(run) < 3 else [f"{run[0]}-{run[-1]}"]
+    return f"GPU{'s' * (len(indexes) > 1)} {listing(parts)}"
+
+
+def pair_listing(machine: Machine, pairs: Sequence[tuple[Endpoint, Endpoint]]) -> str:
+    """``0>1, 1>0 and 5 more``."""
+    ways = [">".join(str(machine.index_of[end.address]) for end in ends) for ends in pairs]
+    return listing(ways if len(ways) <= 8 else [*ways[:6], f"{len(ways) - 6} more"])
+
+
+def listing(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))

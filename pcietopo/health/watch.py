@@ -1,0 +1,75 @@
+"""Following links and errors over time, while the user's own work runs."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+from pcietopo.health.engine import CHECKS
+from pcietopo.health.history import History
+from pcietopo.health.run import Policy, run_checks
+from pcietopo.model.reports import CheckReport, WatchedGpu, WatchEvent
+from pcietopo.sources.live import timestamp
+from pcietopo.sources.sampler import Sampler
+from pcietopo.topology.machine import Machine
+
+_RULES = ("gpu-lost", "lanes-lost", "slow-link", "link-errors", "gpu-missing", "below-expected")
+
+
+class Watch:
+    """Iterate over it for events: ``start``, then changes, and after the duration ``summary``.
+
+    ``gpus`` is the present state. ``summary()`` can be called at any time, as after Ctrl-C.
+    """
+
+    def __init__(
+        self,
+        machine: Machine,
+        sampler: Sampler,
+        envelope: dict[str, Any],
+        duration_s: float | None,
+        interval_s: float,
+        fail_on: str,
+    ) -> None:
+        self.gpus: list[WatchedGpu] = []
+        self._history = History(machine)
+        self._sampler, self._envelope = sampler, envelope
+        self._duration_s, self._interval_s = duration_s, interval_s
+        self._policy = Policy(skip=[rule for rule in CHECKS if rule not in _RULES], fail_on=fail_on)
+        self._began = time.monotonic()
+        self._events = self._run()
+
+    def __iter__(self) -> Iterator[WatchEvent]:
+        return self._events
+
+    @property
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self._began
+
+    def summary(self) -> WatchEvent:
+        check = CheckReport(**run_checks(self._history.evidence(), self._policy), **self._envelope)
+        message = f"Watched for {self.elapsed_s:,.0f} s: {check.status}."
+        return self._event("summary", message, self.gpus, check=check)
+
+    def _run(self) -> Iterator[WatchEvent]:
+        with closing(self._sampler):
+            self._began = time.monotonic()
+            early = self._sample()
+            yield self._event("start", f"Watching {len(self.gpus)} GPUs.", self.gpus)
+            yield from early
+            while self._duration_s is None or self.elapsed_s < self._duration_s:
+                left_s = (self._duration_s or float("inf")) - self.elapsed_s
+                self._sampler.wait(min(self._interval_s, left_s))
+                yield from self._sample()
+        yield self.summary()
+
+    def _sample(self) -> list[WatchEvent]:
+        happened = self._history.take(self._sampler.sample(self._history.wanted), self.elapsed_s)
+        self.gpus = self._history.gpus()
+        rows = {gpu.address: gpu for gpu in self.gpus}
+        return [self._event(kind, text, [rows[gpu]], missing=[]) for kind, gpu, text in happened]
+
+    def _event(self, kind: str, message: str, gpus: list[WatchedGpu], **more: Any) -> WatchEvent:
+        facts = {"event": kind, "time": timestamp(), "elapsed_s": round(self.elapsed_s, 1)}
+        facts |= {"message": message, "gpus": gpus}
+        return WatchEvent.model_validate(self._envelope | facts | more)

@@ -1,0 +1,75 @@
+"""``check`` and ``diff``, for the terminal."""
+
+from collections import Counter
+
+from rich.console import Console
+
+from pcietopo.model.address import short_address
+from pcietopo.model.reports import CheckReport, DiffReport, Finding
+from pcietopo.output.terminal import plain, say
+from pcietopo.output.words import count
+
+_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "cyan"}
+_STATUS_STYLES = {
+    "pass": "bold green",
+    "warn": "bold yellow",
+    "fail": "bold red",
+    "unknown": "bold",
+}
+
+
+def print_check(console: Console, report: CheckReport) -> None:
+    """Faults that share a splitter are printed together, where the first of them belongs."""
+    faults = [finding for finding in report.findings if finding.severity != "info"]
+    sharing = Counter(finding.splitter for finding in faults if finding.splitter)
+    printed: set[str] = set()
+    for finding in report.findings:
+        splitter = finding.splitter
+        if finding not in faults or splitter is None or sharing[splitter] < 2:
+            _print_finding(console, finding, "")
+        elif splitter not in printed:
+            printed.add(splitter)
+            say(console, f"Under splitter {short_address(splitter)}:", style="bold")
+            for neighbour in (fault for fault in faults if fault.splitter == splitter):
+                _print_finding(console, neighbour, "  ")
+    rules_by_reason: dict[str, list[str]] = {}
+    for one in report.unchecked:
+        rules_by_reason.setdefault(one.reason, []).append(one.rule)
+    if rules_by_reason:
+        console.print("Not checked:", style="bold")
+        for reason, rules in rules_by_reason.items():
+            say(console, plain(f"{', '.join(rules)}. ") + plain(reason, "dim"), first="- ")
+        console.print()
+    say(
+        console, plain(report.status.upper(), _STATUS_STYLES[report.status]) + plain(_tally(report))
+    )
+
+
+def _print_finding(console: Console, finding: Finding, indent: str) -> None:
+    heading = plain(finding.severity, _STYLES[finding.severity]) + plain(f" [{finding.rule}]")
+    say(console, heading, first=indent)
+    say(console, finding.message, first=f"{indent}  ")
+    say(console, finding.advice, first=f"{indent}  > ", style="dim" * (finding.severity == "info"))
+    console.print()
+
+
+def _tally(report: CheckReport) -> str:
+    found = Counter(finding.severity for finding in report.findings)
+    parts = [count(found[severity], severity) for severity in ("error", "warning")]
+    if report.unchecked:
+        parts.append(f"{count(len(report.unchecked), 'rule')} not fully checked")
+    doubt = " Too little could be checked to call it a pass." if report.status == "unknown" else ""
+    return f": {', '.join(parts)}.{doubt}"
+
+
+def print_changes(console: Console, report: DiffReport) -> None:
+    for change in report.changes:
+        say(
+            console,
+            change.message,
+            first=f"{change.kind:9}",
+            style="bold" * (change.kind == "fault"),
+        )
+    if report.changes:
+        console.print()
+    say(console, f"{count(len(report.changes), 'change')}." if report.changes else "No change.")

@@ -1,0 +1,61 @@
+"""``fix``, as a shell script: all but the commands is comment, so a copy of it does no more."""
+
+import io
+
+from rich.console import Console
+
+from pcietopo.model.reports import FixReport
+from pcietopo.output.pairs_text import print_grid
+from pcietopo.output.terminal import print_missing, print_provisos, say
+from pcietopo.topology.machine import Machine
+
+
+def fix_script(machine: Machine, report: FixReport) -> str:
+    above, below = _page(), _page()
+    print_provisos(above, machine)
+    for warning in report.warnings:
+        say(above, warning, first="WARNING: ")
+        above.print()
+    if report.commands:
+        say(above, "pcietopo has changed nothing. As root, these clear ACS redirect for now:")
+        _describe(below, machine, report)
+    elif report.complete:
+        say(above, "Nothing to fix: no ACS setting diverts a pair that could use P2P.")
+    for note in report.notes:
+        say(below, note, first="- ")
+    print_missing(below, report.missing)
+    return "\n".join([*_comments(above), *report.commands, *_comments(below)]) + "\n"
+
+
+def _describe(page: Console, machine: Machine, report: FixReport) -> None:
+    def verbatim(lines: list[str]) -> None:
+        for line in lines:
+            page.print(f"  {line}", soft_wrap=True)
+
+    page.print()
+    say(page, "To undo them:")
+    verbatim(report.undo)
+    page.print()
+    say(
+        page,
+        "A reboot, resume or reset undoes them too. This kernel option lasts. Keep the single "
+        "quotes in /etc/default/grub, or GRUB ends the line at the first semicolon:",
+    )
+    verbatim([f"'{report.kernel_option}'"])
+    for title, pairs in (("Before", report.before), ("After", report.after)):
+        page.print()
+        say(page, f"{title}: writes from row to column, with the route's ceiling in GB/s.")
+        print_grid(page, machine, pairs, explain_letters=True)
+    page.print()
+    say(page, f"Isolation is given up. {report.isolation}")
+
+
+def _page() -> Console:
+    return Console(
+        file=io.StringIO(), width=78, markup=False, emoji=False, highlight=False, color_system=None
+    )
+
+
+def _comments(page: Console) -> list[str]:
+    assert isinstance(page.file, io.StringIO)
+    return [f"# {line}".rstrip() for line in page.file.getvalue().splitlines()]

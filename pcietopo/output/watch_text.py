@@ -1,0 +1,69 @@
+"""``watch``, for the terminal: a table that stays current, with events above it."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.text import Text
+
+from pcietopo.health.watch import Watch
+from pcietopo.model.address import short_address
+from pcietopo.model.reports import WatchedGpu, WatchEvent
+from pcietopo.output.check_text import print_check
+from pcietopo.output.terminal import columns, plain, say
+from pcietopo.topology.links import link_shape
+
+_LONGEST_PLACE = 16
+_ALARMS = ("lost", "removed")
+
+
+def live_table(console: Console, watch: Watch) -> AbstractContextManager[object]:
+    """In a pipe or a log there are only the events."""
+
+    def draw() -> Group:
+        clock = plain(f"{_clock(watch.elapsed_s)}  Ctrl-C ends it with a summary.", "dim")
+        return Group(*_table(watch.gpus), clock)
+
+    if not console.is_terminal:
+        return nullcontext()
+    return Live(console=console, get_renderable=draw, refresh_per_second=2, transient=True)
+
+
+def print_event(console: Console, event: WatchEvent) -> None:
+    style = "bold red" if event.event in _ALARMS else "yellow" * (event.event == "errors")
+    say(console, event.message, first=f"{_clock(event.elapsed_s)}  ", style=style)
+    if event.check:
+        console.print()
+        for line in _table(event.gpus):
+            console.print(line, soft_wrap=True)
+        console.print()
+        print_check(console, event.check)
+
+
+def _clock(seconds: float) -> str:
+    minutes = int(seconds) // 60
+    return f"{minutes // 60}:{minutes % 60:02}:{int(seconds) % 60:02}"
+
+
+def _table(gpus: Sequence[WatchedGpu]) -> list[Text]:
+    headings = ("GPU", "where", "now", "best seen", "could be", "retrains", "errors", "per hour")
+    rows = [[plain(heading, "bold") for heading in headings], *map(_row, gpus)]
+    return columns(rows, right=(5, 6, 7))
+
+
+def _row(gpu: WatchedGpu) -> list[Text]:
+    link, rate = gpu.link, gpu.errors_per_hour
+    now = link_shape(link.gen, link.width) if link.gen else gpu.state or "?"
+    place = plain(gpu.label or short_address(gpu.address))
+    place.truncate(_LONGEST_PLACE)
+    return [
+        plain(str(gpu.index)),
+        place,
+        plain(now, "bold red" * (gpu.state in _ALARMS)),
+        plain(link_shape(gpu.best_gen, gpu.best_width)),
+        plain(link_shape(link.target_gen or link.top_gen, link.top_width)),
+        plain(str(gpu.retrains)),
+        plain("?" if gpu.errors is None else str(gpu.errors), "yellow" * bool(gpu.errors)),
+        plain("?" if rate is None else f"{rate:.0f}" if rate >= 10 else f"{rate:.2g}"),
+    ]

@@ -1,0 +1,195 @@
+"""What changed between two readings of a machine. What either did not read is no change."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import permutations
+from typing import Any
+
+from pcietopo.health.cards import active_nvlinks
+from pcietopo.health.links import may_be_idling_narrow
+from pcietopo.health.places import listing, locate, locate_all, pair_listing
+from pcietopo.model.device import AcsBit
+from pcietopo.model.reports import Change
+from pcietopo.plan.faults import follow_faults
+from pcietopo.plan.matching import Match, match_cards
+from pcietopo.rules.case import Case
+from pcietopo.rules.diversions import peers_of_gpus
+from pcietopo.rules.fabric import links_unread
+from pcietopo.rules.routing import Routing
+from pcietopo.topology.links import PhysicalLink
+from pcietopo.topology.machine import Machine
+from pcietopo.topology.paths import Endpoint
+from pcietopo.topology.tree import Node
+
+
+def find_changes(old: Machine, new: Machine) -> list[Change]:
+    matches = match_cards(old, new)
+    before = {gpu.position: gpu for gpu in old.gpus.values() if gpu.position}
+    # Links and routes belong to the place, whichever card is in it.
+    places = [(before[g.position], g) for g in new.gpus.values() if g.position in before]
+    places += [(m.old, m.new) for m in matches if m.old and m.new and not _both_placed(m)]
+    places = [(a, b) for a, b in places if "lost" not in (old.state(a), new.state(b))]
+    return [
+        *_cards(old, new, matches),
+        *follow_faults(old, new, matches),
+        *_links(old, new, places),
+        *_acs(old, new),
+        *_iommu(new, places),
+        *_routes(old, new, places),
+    ]
+
+
+def _both_placed(match: Match) -> bool:
+    return all(gpu and gpu.position for gpu in (match.old, match.new))
+
+
+def _cards(old: Machine, new: Machine, matches: list[Match]) -> Iterator[Change]:
+    gone = [match.old for match in matches if match.old and not match.new]
+    for match in sorted(matches, key=lambda m: new.index_of[m.new.address] if m.new else -1):
+        was, now = match.old, match.new
+        if now is None:
+            continue
+        here, name = locate(new, now), new.record(now).name
+        devices = [now.address]
+        if was is None:
+            former = next(
+                (gpu for gpu in gone if gpu.position and gpu.position == now.position), None
+            )
+            if former is None:
+                yield Change(
+                    kind="added", devices=devices, message=f"{here} is new: {name}.", new=name
+                )
+                continue
+            gone.remove(former)
+            earlier = old.record(former).name
+            other = "another card of that model" if earlier == name else f"a {earlier}"
+            message = f"{here}, a {name}, has replaced {other}."
+            yield Change(kind="replaced", devices=devices, message=message, old=earlier, new=name)
+        elif _both_placed(match) and was.position != now.position:
+            how = "has moved here" if match.by_identity else "seems to have moved here"
+            message = f"{here} {how}; it was {locate(old, was)}."
+            yield Change(
+                kind="moved", devices=devices, message=message, old=was.position, new=now.position
+            )
+        was_lost, is_lost = was is not None and old.state(was) == "lost", new.state(now) == "lost"
+        if is_lost and not was_lost:
+            yield Change(kind="lost", devices=devices, message=f"{here} has fallen off the bus.")
+        elif was_lost and new.state(now) in ("ok", "asleep"):
+            yield Change(kind="back", devices=devices, message=f"{here} is back on the bus.")
+    for was in gone:
+        name = old.record(was).name
+        message = f"What was {locate(old, was)}, a {name}, is gone."
+        yield Change(kind="lost", devices=[was.address], message=message, old=name)
+
+
+def _lasting(machine: Machine, link: PhysicalLink) -> dict[str, int | None]:
+    """What load does not change."""
+    port = machine.nodes.get(link.upper or "")
+    pin_was_read = port is not None and port.device.link.target_gen is not None
+    return {
+        "width": link.width,
+        "top_gen": link.top_gen if link.both_ends_read or machine.virtual else None,
+        "best_gen": link.best_gen if pin_was_read and link.both_ends_read else None,
+    }
+
+
+def _links(old: Machine, new: Machine, places: list[tuple[Endpoint, Endpoint]]) -> Iterator[Change]:
+    told = set()
+    for was, now in places:
+        if "asleep" in (old.state(was), new.state(now)):
+            continue
+        for one, other in zip(was.links, now.links, strict=False):
+            a, b = _lasting(old, one), _lasting(new, other)
+            differing = [name for name in a if a[name] and b[name] and a[name] != b[name]]
+            if other.lower in told or not differing:
+                continue
+            told.add(other.lower)
+            gpus = [gpu for gpu in new.gpus.values() if other in gpu.links]
+            what = "the link" if other is now.link else f"the uplink {other.lower}"
+            shapes = [_shape(facts, differing) for facts in (a, b)]
+            message = f"{locate_all(new, gpus)}: {what} went from {shapes[0]} to {shapes[1]}."
+            machine, narrower = (new, now) if (b["width"] or 0) < (a["width"] or 0) else (old, was)
+            if (
+                "width" in differing
+                and other is now.link
+                and may_be_idling_narrow(machine, narrower)
+            ):
+                message += " This card narrows when idle, so compare under load."
+            yield Change(
+                kind="link", devices=[g.address for g in gpus], message=message, old=a, new=b
+            )
+        counts = active_nvlinks(old, was), active_nvlinks(new, now)
+        if None not in counts and counts[0] != counts[1]:
+            message = f"{locate(new, now)}: active NVLinks went from {counts[0]} to {counts[1]}."
+            ends: list[Any] = [{"nvlinks": count} for count in counts]
+            yield Change(
+                kind="link", devices=[now.address], message=message, old=ends[0], new=ends[1]
+            )
+
+
+def _shape(facts: dict[str, int | None], differing: list[str]) -> str:
+    gen = next((facts[name] for name in ("best_gen", "top_gen") if name in differing), None)
+    width = f"x{facts['width']}" if "width" in differing else None
+    return " ".join(filter(None, [f"Gen{gen}" if gen else None, width]))
+
+
+def _acs(old: Machine, new: Machine) -> Iterator[Change]:
+    before = {node.position: node.device.acs for node in old.nodes.values() if node.is_port}
+    on_a_way = {node for end in peers_of_gpus(new) for node in end.node.chain if node.is_port}
+    alike: defaultdict[tuple[int, int], list[Node]] = defaultdict(list)
+    for port in (node for node in new.nodes.values() if node in on_a_way and node.position):
+        was, now = before.get(port.position), port.device.acs
+        if was and now and was.control != now.control:
+            alike[was.control, now.control].append(port)
+    for (one, other), ports in alike.items():
+        bits = [f"{bit.name}{'+' if other & bit else '-'}" for bit in AcsBit if (one ^ other) & bit]
+        message = f"ACS at {listing([port.short for port in ports])} is now {' '.join(bits)}."
+        addresses = [port.address for port in ports]
+        yield Change(kind="acs", devices=addresses, message=message, old=one, new=other)
+
+
+def _iommu(new: Machine, places: list[tuple[Endpoint, Endpoint]]) -> Iterator[Change]:
+    alike: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+    for was, now in places:
+        one, other = was.node.device.iommu, now.node.device.iommu
+        if one and other and one != other:
+            alike[one, other].append(now.address)
+    for (before, after), gpus in alike.items():
+        whose = (
+            ""
+            if len(gpus) == len(places)
+            else f" of {locate_all(new, [new.gpus[a] for a in gpus])}"
+        )
+        message = f"The IOMMU mode{whose} went from {before} to {after}."
+        yield Change(kind="iommu", devices=gpus, message=message, old=before, new=after)
+
+
+def _routes(
+    old: Machine, new: Machine, places: list[tuple[Endpoint, Endpoint]]
+) -> Iterator[Change]:
+    alike: defaultdict[tuple[str, str, str], list[Case]] = defaultdict(list)
+    for (old_src, src), (old_dst, dst) in permutations(places, 2):
+        was, now = Routing(Case(old, old_src, old_dst)), Routing(Case(new, src, dst))
+        # A driver that was asked only once makes the routes differ, and not the machine.
+        if _basis(was) == _basis(now) and _differ(was.route, now.route):
+            alike["Routes", was.route, now.route].append(now.case)
+        elif _differ(was.wiring.value, now.wiring.value):
+            wirings = {was.wiring.value, now.wiring.value}
+            if wirings != {"root-complex", "cross-numa"} or (
+                was.case.numa_nodes and now.case.numa_nodes
+            ):
+                alike["PCIe routes", was.wiring.value, now.wiring.value].append(now.case)
+    for (what, one, other), cases in alike.items():
+        shown = pair_listing(new, [case.ends for case in cases])
+        devices = sorted({end.address for case in cases for end in case.ends})
+        message = f"{what} went from {one} to {other}: {shown}."
+        yield Change(kind="route", devices=devices, message=message, old=one, new=other)
+
+
+def _basis(routing: Routing) -> tuple[bool, ...]:
+    iommu_read = all(end.node.device.iommu for end in routing.case.ends)
+    return routing.stated is not None, links_unread(routing.case), iommu_read
+
+
+def _differ(one: str, other: str) -> bool:
+    return one != other and "unknown" not in (one, other)

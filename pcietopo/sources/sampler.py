@@ -1,0 +1,72 @@
+"""Reading the same machine again and again, cheaply: only what lies on the way to a GPU."""
+
+import time
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from pcietopo.model.device import LinkEnd
+from pcietopo.model.rates import valid_generation, valid_width
+from pcietopo.model.snapshot import DriverGpu, Snapshot
+from pcietopo.sources import live, udev
+from pcietopo.sources.file_tree import FileTree
+from pcietopo.sources.names import complete_identities
+from pcietopo.sources.nvml_monitor import NvmlMonitor
+from pcietopo.sources.sysfs import DEVICES, read_functions
+
+# A card's functions come and go one by one.
+_SETTLE_S = 0.1
+
+
+class Sampler:
+    def __init__(self, first: Snapshot, folder: Path | None, nvml: bool) -> None:
+        """``folder`` holds a sys/ to read in place of this machine's own."""
+        self._first, self._root = first, folder or live.ROOT
+        self._plugging = None if folder else udev.watch_pci_devices()
+        self._nvml = NvmlMonitor() if nvml and first.driver_gpus and not folder else None
+        self._listed = {device.address for device in first.devices}
+        self._removed: set[str] = set()
+
+    def close(self) -> None:
+        if self._nvml:
+            self._nvml.close()
+
+    def wait(self, seconds: float) -> None:
+        """Ends early when a device comes or goes."""
+        until = time.monotonic() + seconds
+        listen: Callable[[float], tuple[str, str] | None] = self._plugging or _sleep
+        while (left := until - time.monotonic()) > 0:
+            if (event := listen(min(left, 3600))) and event[0] in ("add", "remove"):
+                self._removed |= {event[1]} if event[0] == "remove" else set()
+                until = min(until, time.monotonic() + _SETTLE_S)
+
+    def sample(self, wanted: Collection[str]) -> Snapshot:
+        """The wanted functions that are still there; after a hot-plug, all of them."""
+        files = FileTree(self._root)
+        listed = set(files.entries(DEVICES))
+        # A card that was removed and is back already has been away all the same.
+        listed, self._removed = listed - self._removed, set()
+        chosen = listed if listed - self._listed else listed & set(wanted)
+        self._listed = listed
+        folders = [folder for name in chosen if (folder := files.resolve(f"{DEVICES}/{name}"))]
+        found = read_functions(files, self._first.host, folders).devices if folders else ()
+        # A function that vanishes while it is read has no ids.
+        devices = complete_identities(device for device in found if device.vendor_id)
+        awake = {device.address for device in devices if not device.is_asleep}
+        gpus = tuple(self._ask(gpu, gpu.address in awake) for gpu in self._first.driver_gpus)
+        return self._first.model_copy(update={"devices": devices, "driver_gpus": gpus})
+
+    def _ask(self, gpu: DriverGpu, is_awake: bool) -> DriverGpu:
+        status = self._nvml.status(gpu.address) if self._nvml and is_awake else {}
+        state = status.get("performance_state")
+        gen, width = valid_generation(status.get("gen")), valid_width(status.get("width"))
+        facts = {
+            "performance_state": state if state in range(16) else None,
+            "pcie_replays": status.get("replays"),
+            "lost": gpu.lost or status.get("lost", False),
+            "link": LinkEnd(gen=gen, width=width),
+        }
+        return gpu.model_copy(update=facts)
+
+
+def _sleep(seconds: float) -> None:
+    time.sleep(seconds)
