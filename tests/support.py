@@ -63,8 +63,11 @@ def gaps(topo):
     return " | ".join(gap.what for gap in topo.missing)
 
 
-def with_driver(topo, write="ok", read=None, **assume):
-    """The same machine, with a driver that has given this answer for every pair."""
+def with_driver(topo, write="ok", read=None, each=None, **assume):
+    """The same machine, with a driver that has given this answer for every pair.
+
+    ``each`` holds more of the driver's facts, for each GPU in turn.
+    """
     addresses = [gpu.address for gpu in topo.gpus]
     answers = [
         {
@@ -77,7 +80,21 @@ def with_driver(topo, write="ok", read=None, **assume):
                 if peer != address
             ],
         }
-        for address in addresses
+        | more
+        for address, more in zip(addresses, each or [{}] * len(addresses), strict=True)
     ]
     facts = topo.snapshot.model_dump() | {"driver_gpus": answers}
     return pcietopo.Topology(pcietopo.Snapshot.model_validate(facts), assume=assume)
+
+
+def faults(topo, report):
+    """Each warning and error: its rule, severity, and the indexes of the GPUs that it names."""
+    return [
+        (f.rule, f.severity, [gpu.index for gpu in topo.gpus if gpu.address in f.devices])
+        for f in report.findings
+        if f.severity != "info"
+    ]
+
+
+def unchecked(report):
+    return {one.rule: one.reason for one in report.unchecked}

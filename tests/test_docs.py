@@ -5,13 +5,16 @@ import re
 
 import pytest
 
-from pcietopo.model import results
+from pcietopo.model import reports, results, rig
+from pcietopo.health import run as health
 from pcietopo.rules import caveats, fabric, permission, routing, wiring
 from tests.support import ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 CONSOLE = re.compile(r"```console\n\$ pcietopo (.*)\n(?s:.*?)```")
-LAYERS = ["errors", "model", "hardware", "sources", "topology", "rules", "measure", "output"]
+REPORTS = ["Finding", "WatchedGpu", "Change"]
+LAYERS = ["errors", "model", "hardware", "sources", "topology", "rules"]
+LAYERS += ["measure", "health", "plan", "output"]
 
 
 def with_todays_output(text):
@@ -31,6 +34,12 @@ def test_examples_and_links(page):
         assert f"# {heading.replace('-', ' ')}\n" in linked or not heading
 
 
+def test_every_check_and_rig_key_is_in_the_manual():
+    text = (ROOT / "docs/check.md").read_text(encoding="utf-8")
+    names = {*health.CHECKS, *rig.Rig.model_fields, *rig.Place.model_fields} - {"gpu"}
+    assert [name for name in names if f"`{name}`" not in text] == []
+
+
 def test_every_rule_is_in_the_manual():
     questions = [wiring.WIRING, permission.STATED, permission.INFERRED, fabric.FABRICS]
     questions += [routing.OVERRIDES, routing.DETOURS, caveats.CAVEATS]
@@ -40,11 +49,12 @@ def test_every_rule_is_in_the_manual():
 
 
 @pytest.mark.parametrize(
-    "record", ["Gpu", "Link", "Pair", "Hop", "PairVerdict", "GpuVerdict", "RouteTest"]
+    "record", ["Gpu", "Link", "Pair", "Hop", "PairVerdict", "GpuVerdict", "RouteTest", *REPORTS]
 )
 def test_every_field_is_in_the_reference(record):
+    module = reports if record in REPORTS else results
     text = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
-    assert [name for name in getattr(results, record).model_fields if f"`{name}`" not in text] == []
+    assert [name for name in getattr(module, record).model_fields if f"`{name}`" not in text] == []
 
 
 @pytest.mark.parametrize("layer", LAYERS[1:])

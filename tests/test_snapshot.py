@@ -80,3 +80,15 @@ def test_a_bad_snapshot_says_what_is_wrong(saved, old, new, said):
 @pytest.mark.parametrize("name", examples.EXAMPLES)
 def test_the_bundled_examples_are_what_the_builder_makes(name):
     assert (examples.FOLDER / f"{name}.json").read_text() == examples.snapshot_text(name)
+
+
+def test_the_frozen_file_of_format_2_opens_whole():
+    path = ROOT / "fixtures/snapshot-v2.json"
+    topo = pcietopo.load(path)
+    stored = json.loads(topo.snapshot.to_json())
+    assert stored | {"version": 2} == json.loads(path.read_text())
+    assert [card.slot for card in topo.gpus] == ["PCIE1", None]
+    assert [finding.rule for finding in pcietopo.check(topo).findings] == [
+        "slow-link",
+        "link-errors",
+    ]

@@ -21,7 +21,7 @@ def test_registers_and_attributes_are_decoded(machine):
     card = gpu(ats=True, bar_mib=8192, serial=0x0102030405060708, files=counters)
     topo = machine(root_port(card, retimers=2, slot=6, target_gen=3), iommu="identity")
     _, port, card = topo.snapshot.devices
-    assert (port.port_type, port.slot_number, port.atomics.routes) == ("root-port", 6, True)
+    assert (port.port_type, port.slot_number, port.atomics.completes) == ("root-port", 6, (32, 64))
     assert (port.link.retimers, port.link.target_gen, port.link.gen) == (2, 3, 3)
     assert (card.max_payload, card.payload, card.ats_enabled) == (512, 256, True)
     assert card.atomics.completes == (32, 64)
