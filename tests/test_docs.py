@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from pcietopo.model import reports, results, rig
 from pcietopo.health import run as health
+from pcietopo.model import reports, results, rig
 from pcietopo.rules import caveats, fabric, permission, routing, wiring
 from tests.support import ROOT, run
 
