@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pcietopo.errors import ProbeError, UsageError
+from pcietopo.errors import InputError, ProbeError, UsageError
 from pcietopo.health.run import Policy, run_checks
 from pcietopo.health.watch import Watch
 from pcietopo.measure.readers import probe_run, read_runs
@@ -37,9 +37,10 @@ from pcietopo.sources.inputs import read_example, read_inputs
 from pcietopo.sources.live import is_of_this_machine, scan_live
 from pcietopo.sources.rig_file import read_rig
 from pcietopo.sources.sampler import Sampler
-from pcietopo.sources.text import PathLike
+from pcietopo.sources.text import PathLike, display_name
 from pcietopo.topology.gaps import DRIVER_GAP, find_gaps
 from pcietopo.topology.machine import Machine
+from pcietopo.topology.tree import build_tree
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -106,8 +107,13 @@ def scan(
 def load(
     *paths: PathLike, assume: AssumeArgument | None = None, expect: PathLike | None = None
 ) -> Topology:
-    """Read and merge snapshots, lspci output or copied sysfs trees. ``-`` is standard input."""
-    topo = Topology(read_inputs(paths), assume=assume, expect=expect)
+    """Read and merge files, archives or folders of any known format. ``-`` is standard input."""
+    facts = read_inputs(paths)
+    try:
+        build_tree(facts.devices)
+    except InputError as error:
+        raise InputError(f"{' and '.join(map(display_name, paths))}: {error}") from error
+    topo = Topology(facts, assume=assume, expect=expect)
     if len(paths) == 1 and Path(paths[0], "sys").is_dir():
         topo._folder = Path(paths[0])
     return topo

@@ -123,8 +123,8 @@ def source_options(command: Command) -> Command:
         multiple=True,
         metavar="PATH",
         type=click.Path(allow_dash=True, readable=False),
-        help="Read a snapshot, lspci output or a copied sysfs folder instead of this machine. "
-        "Repeat to merge; - is standard input.",
+        help="Read this instead: a snapshot, lspci or nvidia-smi output, a bug report, hwloc or "
+        "NCCL XML, or a sysfs copy. Repeat to merge; - is standard input.",
     )
     @click.option(
         "--example",

@@ -87,7 +87,7 @@ CHIPS = (
     Chip("thunderbolt", "USB4", Ids(AMD, "14cd 14ef 150a", "USB4"), (3, 4)),
     # Every bridge with AMD's graphics vendor id and a GPU below it is on the card.
     Chip("card", "AMD", Ids(ATI, "1000-1fff", "stream Port|PCIe Bridge")),
-    Chip("card", "AMD", Ids(AMD, "1470 1471 1500 1501", "Vega.*Bridge")),
+    Chip("card", "AMD", Ids(AMD, "1470 1471 14c7 14c8 1500 1501", "Vega.*Bridge")),
     Chip("card", "Intel Arc", Ids(INTEL, "4fa0-4fa7 e2f0 e2f1 e2ff")),
     Chip("vmd", "VMD", Ids(INTEL, "201d 28c0 467f 4c3d 9a0b a77f 7d0b ad0b", "Volume Manage")),
 )

@@ -22,6 +22,8 @@ class Model:
     """Host copies take a coherent link, so the PCIe link says nothing of their speed."""
     bridged_links: int | None = None
     """The NVLinks that work with every bridge fitted, where the chip has more."""
+    xgmi_gbs: float | None = None
+    """One link's rate."""
 
 
 @dataclass(frozen=True)
@@ -132,12 +134,14 @@ _NVIDIA_MODELS = {
 _AMD_MODELS = {
     "66a0 66a1": Model("Vega 20", "bridge"),
     "738c 738e": Model("Instinct MI100", "bridge"),
-    "7408": Model("Instinct MI250X", "built-in", own_cpu_link=True),
-    "740c": Model("Instinct MI250X/MI250", "built-in"),
-    "740f": Model("Instinct MI210", "bridge"),
+    "7408": Model("Instinct MI250X", "built-in", xgmi_gbs=50, own_cpu_link=True),
+    "740c": Model("Instinct MI250X/MI250", "built-in", xgmi_gbs=50),
+    "740f": Model("Instinct MI210", "bridge", xgmi_gbs=50),
     "74a0": Model("Instinct MI300A", "built-in", own_cpu_link=True),
-    "74a1": Model("Instinct MI300X", "built-in"),
-    "74a5": Model("Instinct MI325X", "built-in"),
+    "74a1": Model("Instinct MI300X", "built-in", xgmi_gbs=64),
+    "74a2": Model("Instinct MI308X", "built-in"),
+    "74b5": Model("Instinct MI300X VF", "built-in", xgmi_gbs=64),
+    "74a5": Model("Instinct MI325X", "built-in", xgmi_gbs=64),
     "75a0": Model("Instinct MI350X", "built-in"),
     "75a3": Model("Instinct MI355X", "built-in"),
 }
@@ -148,6 +152,8 @@ MODELS = {
     for device_id in device_ids.split()
 }
 
+# "RTX 4090", "A100", "H100L": but not "80GB", nor a board code such as "PG509-210".
+_MODEL_NUMBER = re.compile(r"(?<![A-Z0-9])(?<!PG\d{3}-)(?!PG)([A-Z]{0,2}\d{1,4})(?!\d| ?GB|G\b)")
 _CONSUMER_NAME = re.compile(r"GeForce|TITAN|CMP \d", re.IGNORECASE)
 
 
@@ -157,10 +163,26 @@ def product_name(name: str) -> str:
     return match[1].strip() if match else name
 
 
+def is_other_model(one: str, other: str) -> bool:
+    """Drivers and databases spell NVIDIA's names differently, so model numbers are compared."""
+    ours, theirs = (set(_MODEL_NUMBER.findall(product_name(n).upper())) for n in (one, other))
+    if ours & theirs and "RTX" in one and "RTX" in other:
+        # Three generations of workstation cards are all an "RTX 6000".
+        return any((word in one) != (word in other) for word in ("Quadro", "Ada", "PRO"))
+    return bool(ours and theirs and not ours & theirs)
+
+
 def ids_named(vendor_id: str | None, name: str) -> list[str]:
     """The ``vendor:device`` ids that the table lists under this product name."""
-    product = product_name(name)
-    return [ids for ids, model in MODELS.items() if ids[:4] == vendor_id and model.name == product]
+    product = _plain(product_name(name))
+    return [
+        i for i, model in MODELS.items() if i[:4] == vendor_id and _plain(model.name) == product
+    ]
+
+
+def _plain(name: str) -> str:
+    """The driver writes "NVIDIA A100-SXM4-80GB" for the database's "A100 SXM4 80GB"."""
+    return name.removeprefix("NVIDIA ").replace("-", " ").lower()
 
 
 def find_model(device: Device) -> Model | None:

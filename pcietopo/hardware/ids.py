@@ -20,6 +20,8 @@ VENDOR_NAMES = {
     "Advanced Micro Devices, Inc. [AMD]": AMD,
     "Advanced Micro Devices [AMD]": AMD,
     "Intel Corporation": INTEL,
+    "NVIDIA": NVIDIA,
+    "Intel": INTEL,
     "Broadcom / LSI": "1000",
     "LSI Logic / Symbios Logic": "1000",
     "PLX Technology, Inc.": "10b5",

@@ -150,6 +150,8 @@ def link_errors(machine: Machine) -> Outcomes:
 def _severity(span: Span, found: Tally) -> Severity:
     if "fatal" in found.counts:
         return "error"
+    if found.per_hour is None and found.counts.keys() == {"replays"}:
+        return "info"  # Healthy links gather some over months.
     limit = allowed_per_hour(span)
     rate, rare = found.per_hour, _RARE_PER_HOUR if limit is None else limit
     return "info" if "nonfatal" not in found.counts and rate and rate <= rare else "warning"

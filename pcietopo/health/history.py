@@ -189,7 +189,13 @@ class History:
             **record.model_dump(include={"index", "address", "name", "label", "slot"}),
             state=track.state,
             busy=track.last.busy if track.last else None,
-            link=record.link.model_copy(update={"gen": gen, "width": width}),
+            link=record.link.model_copy(
+                update={
+                    "gen": gen,
+                    "width": width,
+                    "current_gbs": line_rate(gen, width) if gen and width else None,
+                }
+            ),
             best_gen=best_gen,
             best_width=best_width,
             retrains=track.retrains,

@@ -3,14 +3,12 @@
 import re
 
 from pcietopo.errors import InputError
+from pcietopo.hardware.gpu_models import is_other_model
 from pcietopo.hardware.ids import NVIDIA
-from pcietopo.model.address import short_address
+from pcietopo.model.address import is_placeholder, short_address
 from pcietopo.model.measurement import NamedGpu, Run
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
-
-# "RTX 4090", "A100", "H100L": but not "80GB", nor a board code such as "PG509-210".
-_MODEL_NUMBER = re.compile(r"(?<![A-Z0-9])(?<!PG\d{3}-)(?!PG)([A-Z]{0,2}\d{1,4})(?!\d| ?GB|G\b)")
 
 
 def has_addresses(run: Run) -> bool:
@@ -19,7 +17,7 @@ def has_addresses(run: Run) -> bool:
 
 def join_gpus(machine: Machine, run: Run) -> dict[int, Endpoint]:
     """By bus id, since CUDA numbers GPUs fastest first. By index only where there are none."""
-    if not has_addresses(run):
+    if not has_addresses(run) or any(map(is_placeholder, machine.gpus)):
         return _join_by_index(machine, run)
     return {
         number: find_gpu(machine, run.source, gpu, run.vendor_id)
@@ -84,7 +82,6 @@ def _name(machine: Machine, gpu: Endpoint) -> str:
 def _is_other_model(
     machine: Machine, gpu: Endpoint, named: NamedGpu, vendor_id: str | None
 ) -> bool:
-    """Drivers and databases spell names differently, so only model numbers are compared."""
     device = gpu.node.device
     if named.ids and device.device_id:
         return named.ids != device.ids
@@ -95,8 +92,4 @@ def _is_other_model(
     by_chip = re.fullmatch(r"NVIDIA (G[A-Z]|TU|AD)[12]0[0-9][A-Z]*", our_name)
     if vendor_id != NVIDIA or device.ids in our_name or by_chip:
         return False
-    ours, theirs = (set(_MODEL_NUMBER.findall(name.upper())) for name in (our_name, their_name))
-    if ours & theirs and "RTX" in our_name and "RTX" in their_name:
-        # Three generations of workstation cards are all an "RTX 6000".
-        return any((word in our_name) != (word in their_name) for word in ("Quadro", "Ada", "PRO"))
-    return bool(ours and theirs and not ours & theirs)
+    return is_other_model(our_name, their_name)

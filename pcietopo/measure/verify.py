@@ -7,7 +7,7 @@ from functools import cache
 from pcietopo.measure.host_verdicts import HOST_VERDICTS, HostTrial
 from pcietopo.measure.join import has_addresses, join_gpus
 from pcietopo.measure.pair_verdicts import VERDICTS, Trial
-from pcietopo.model.address import address_order
+from pcietopo.model.address import address_order, is_placeholder
 from pcietopo.model.measurement import HostFigures, Measurement, PairFigures, Run
 from pcietopo.model.record import Missing
 from pcietopo.model.results import GpuVerdict, Pair, PairVerdict
@@ -48,7 +48,7 @@ def judge(machine: Machine, runs: Sequence[Run]) -> Verdicts:
         found.pairs += _uncovered(machine, {(pair.src, pair.dst) for pair in found.pairs})
     found.pairs.sort(key=lambda pair: (address_order(pair.src), address_order(pair.dst)))
     found.gpus.sort(key=lambda gpu: address_order(gpu.address))
-    found.missing = list(dict.fromkeys(gap for run in runs for gap in _gaps(run)))
+    found.missing = list(dict.fromkeys(gap for run in runs for gap in _gaps(machine, run)))
     return found
 
 
@@ -166,9 +166,9 @@ def _gpu_verdict(trial: HostTrial, source: str) -> GpuVerdict:
     )
 
 
-def _gaps(run: Run) -> Iterator[Missing]:
+def _gaps(machine: Machine, run: Run) -> Iterator[Missing]:
     yield from run.gaps
-    if not has_addresses(run) and not run.probe:
+    if not run.probe and (not has_addresses(run) or any(map(is_placeholder, machine.gpus))):
         yield Missing(
             what=f"the bus ids in {run.source}: GPUs were matched by index, and the benchmark may "
             "number them otherwise",

@@ -21,6 +21,21 @@ def parse_address(text: str) -> str | None:
     return make_address(*(int(part or "0", 16) for part in match.groups()))
 
 
+def gpu_placeholder(number: int) -> str:
+    """For a GPU that an input numbers and does not place. No machine has these domains."""
+    return make_address(0xFFF00000 + (number >> 8), number & 0xFF, 0)
+
+
+def port_placeholder(number: int) -> str:
+    """For a port that must be there, but that an input leaves out."""
+    return gpu_placeholder(number + (0x80000 << 8))
+
+
+def is_placeholder(address: str | None) -> bool:
+    """Of an address or a bus."""
+    return address is not None and address.startswith("fff") and address.find(":") == 8
+
+
 def domain_of(address: str) -> int:
     """The domain of an address or of a bus."""
     return int(address.partition(":")[0], 16)
@@ -43,7 +58,7 @@ def address_order(address: str) -> tuple[int, str]:
 
 def short_address(address: str) -> str:
     """Drop domain 0, as lspci does."""
-    return address.removeprefix("0000:")
+    return "(no address)" if is_placeholder(address) else address.removeprefix("0000:")
 
 
 def shorten_addresses(text: str) -> str:

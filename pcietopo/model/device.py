@@ -67,6 +67,8 @@ class LinkEnd(Record):
     """The best speed in LnkCap2. NVIDIA cards lower ``max_gen`` to suit the port."""
     target_gen: Generation | None = None
     speed_change_disabled: bool | None = None
+    current_gbs: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    """From an input that gives the rate now, and neither speed nor width."""
     port_number: Byte | None = None
     retimers: Natural | None = None
 

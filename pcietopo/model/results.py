@@ -33,6 +33,7 @@ class Link(Record):
     top_gen: int | None = None
     top_width: int | None = None
     target_gen: int | None = None
+    current_gbs: float | None = None
 
 
 class Riser(Record):

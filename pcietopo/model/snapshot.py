@@ -1,7 +1,9 @@
 """All that was read about one machine. Everything downstream is a pure function of this."""
 
 import re
-from typing import Final, Literal
+from typing import Annotated, Final, Literal
+
+from pydantic import Field
 
 from pcietopo.model.device import Device, LinkEnd, Natural
 from pcietopo.model.record import Address, HexId, Missing, Record
@@ -69,6 +71,8 @@ class NvLink(Record):
     active: bool
     remote: Address | None = None
     remote_kind: Literal["gpu", "cpu", "switch"] | None = None
+    remote_unread: bool | None = None
+    """True where the far end was not asked for, as opposed to not named."""
     speed_mbs: Natural | None = None
     version_code: int | None = None
 
@@ -80,6 +84,10 @@ class PeerAccess(Record):
     write: PeerStatus | None = None
     read: PeerStatus | None = None
     nvlink: PeerStatus | None = None
+    smi_label: Annotated[str, Field(pattern="^(PIX|PXB|PHB|NODE|SYS|NV[1-9][0-9]?)$")] | None = None
+    xgmi: bool | None = None
+    xgmi_links: Natural | None = None
+    xgmi_mbs: Natural | None = None
 
 
 class DriverGpu(Record):
@@ -91,6 +99,8 @@ class DriverGpu(Record):
     index: Natural | None = None
     name: str | None = None
     uuid: str | None = None
+    numa_node: Natural | None = None
+    local_cpus: str | None = None
     lost: bool = False
     performance_state: Natural | None = None
     link: LinkEnd = LinkEnd()

@@ -179,7 +179,7 @@ class _Drawing:
             gpus = [end for end in (one, other) if end in self.machine.gpus]
             if edge["kind"] == "nvlink" and len(gpus) == 1:
                 to_fabric[gpus[0]] = to_fabric.get(gpus[0], 0) + (edge["ceiling_gbs"] or 0)
-            elif edge["kind"] == "nvlink":
+            elif edge["kind"] in ("nvlink", "xgmi"):
                 ends = (f"{_name(gpu)}:in:e" for gpu in gpus)
                 self.dot.edge(*ends, constraint="false", **_nvlink_style(edge["ceiling_gbs"]))
         if to_fabric:
@@ -200,7 +200,7 @@ class _Drawing:
         legend = [
             (_font("<B>&#9473;&#9473;&#9473;</B>", _GREY), "PCIe at top speed; thicker is faster"),
             (_font("<B>- - - -</B>", _NARROW), "narrow: x4 or less, or lanes unused"),
-            (_font("<B>&#9552;&#9552;&#9552;</B>", _NVLINK), "NVLink"),
+            (_font("<B>&#9552;&#9552;&#9552;</B>", _NVLINK), "NVLink or xGMI"),
             (_font("<B>&#9650;</B>", _ALERT), "ACS can divert peer traffic at this port"),
         ]
         keys = [f'<TD>{key}</TD><TD ALIGN="LEFT">{_font(text, _INK)}</TD>' for key, text in legend]

@@ -6,9 +6,9 @@ from typing import Any
 
 import networkx as nx
 
-from pcietopo.model.address import address_order, short_address
+from pcietopo.model.address import address_order, is_placeholder, short_address
 from pcietopo.model.results import Gpu
-from pcietopo.output.words import ACS_WORDS, DIVERTING_ACS
+from pcietopo.output.words import ACS_WORDS, DIVERTING_ACS, rate
 from pcietopo.topology.links import link_shape
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
@@ -48,7 +48,9 @@ class Item:
         """The address, or nothing for a node that has none."""
         return (
             short_address(self.node)
-            if self.node[0] in "0123456789abcdef" and "." in self.node
+            if self.node[0] in "0123456789abcdef"
+            and "." in self.node
+            and not is_placeholder(self.node)
             else ""
         )
 
@@ -60,6 +62,9 @@ class Item:
         if self.link["medium"] == "thunderbolt":
             return "tunnel"
         gen, width = self.link["target_gen"] or self.link["top_gen"], self.link["width"]
+        width = width or (self.link["top_width"] if self.link["ceiling_gbs"] else None)
+        if not gen and not width and self.link["current_gbs"]:
+            return f"{rate(self.link['current_gbs'])} GB/s now"
         shape = link_shape(gen, width) if gen or width else ""
         return f"DMI {shape}".strip() if self.link["medium"] == "dmi" else shape or "link ?"
 

@@ -88,7 +88,7 @@ class _TreePrinter:
         elif item.kind in CHIP_KINDS:
             parts += [plain(item.kind, "bold blue"), plain(item.short), plain(item.name)]
         elif item.is_port:
-            parts.append(plain(f"{item.kind.replace('-', ' ')} {item.short}"))
+            parts.append(plain(f"{item.kind.replace('-', ' ')} {item.short}".strip()))
         else:
             parts += [plain(_KIND_WORDS.get(item.kind, "")), plain(item.short), plain(item.name)]
         return Text(" ").join(part for part in parts if part)

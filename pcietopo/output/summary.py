@@ -80,7 +80,10 @@ def _advice(machine: Machine, pairs: Sequence[Pair]) -> str | None:
             f"ACS redirect at {where} sends {len(redirected)} of them out of their switch; "
             "--assume acs=off shows the machine without it."
         )
-    if any(pair.route == "unknown" and pair.reasons[0].rule == "acs-unread" for pair in pairs):
+    if (
+        any(p.route == "unknown" and p.smi_label in ("PIX", "PXB") for p in pairs)
+        and not machine.virtual
+    ):
         return "Same switch: direct unless ACS redirects, and ACS could not be read."
     if any(reason.rule == "fabric-unread" for pair in pairs for reason in pair.reasons):
         fabric = "xGMI" if all(gpu.vendor_id == ATI for gpu in machine.records) else "NVLink"

@@ -39,7 +39,8 @@ def count(number: int, noun: str) -> str:
 
 
 def short_name(name: str) -> str:
-    return name.removeprefix("NVIDIA ").removeprefix("GeForce ") if ":" not in name else name
+    is_vague = ":" in name or name == "NVIDIA GPU"
+    return name if is_vague else name.removeprefix("NVIDIA ").removeprefix("GeForce ")
 
 
 def labelled_name(gpu: Gpu) -> str:
@@ -68,6 +69,11 @@ def nvlink_notes(graph: "nx.Graph[str]", gpu: str) -> list[str]:
         elif edge["kind"] == "nvlink":
             to_switches.append(edge["links"] or 0)
     notes = [f"NVLink x{n} to GPU {'/'.join(peers)}" for n, peers in peers_by_links.items()]
+    hive = [
+        str(graph.nodes[n]["index"]) for n, edge in graph[gpu].items() if edge["kind"] == "xgmi"
+    ]
+    if hive:
+        notes.append(f"xGMI to GPU {'/'.join(sorted(hive, key=int))}")
     if to_switches:
         total = sum(to_switches)
         notes.append(f"NVLink x{total} to NVSwitch" if total else "likely on NVSwitch")

@@ -5,6 +5,7 @@ from typing import Any
 from pcietopo.health.engine import IN_A_GUEST
 from pcietopo.health.kernel_options import option_values
 from pcietopo.health.places import listing
+from pcietopo.model.address import is_placeholder
 from pcietopo.model.assumptions import Assumptions
 from pcietopo.model.device import ACS_REDIRECT_BITS
 from pcietopo.model.results import Pair
@@ -28,6 +29,7 @@ def plan_fix(machine: Machine) -> dict[str, Any]:
     masks = {node: _redirect_bits(node) for node in machine.nodes.values() if node in diverting}
     stuck = [port for port in masks if isolates_by_quirk(port)]
     masks = {port: mask for port, mask in masks.items() if mask and port not in stuck}
+    masks = {port: mask for port, mask in masks.items() if not is_placeholder(port.address)}
     obstacle = _obstacle(machine, wanted)
     fixed = _without_redirect(machine, masks)
     with_nics = any(

@@ -21,6 +21,7 @@ _GEN5_LINK_SHARE = (0.83, 0.90)
 # Reads from the host carry requests too, and CPUs differ in how they split the answers.
 _HOST_SHARE = (0.72, 0.92)
 _TUNNEL_SHARE = (0.62, 0.96)
+_XGMI_SHARE = (0.70, 0.80)
 _NVLINK_SHARE = (0.90, 0.98)
 _NVLINK_4_SHARE = (0.81, 0.88)
 
@@ -61,7 +62,7 @@ def estimate(routing: Routing) -> Estimate:
 
 
 def direct_estimate(case: Case) -> Estimate:
-    link = narrowest_link(case.direct_links)
+    link = narrowest_link(case.direct_links) if case.switch else None
     return _on_link(link, _link_share(link), "packet overhead") if link else Estimate()
 
 
@@ -148,7 +149,8 @@ def _over_fabric(case: Case, fabric: Fabric) -> Estimate:
     chip = find_nvidia_chip(case.src.node.device)
     before_hopper = chip is not None and chip.code[:2] in ("GP", "GV", "TU", "GA")
     share = _NVLINK_SHARE if before_hopper else _NVLINK_4_SHARE
-    name = f"NVLink x{fabric.bond.count}"
+    share = share if chip else (_NVLINK_4_SHARE[0], _NVLINK_SHARE[1])
+    share, name = _XGMI_SHARE if fabric.route == "xgmi" else share, fabric.name
     return _scaled(fabric.bond.gbs, name, name, share, "protocol overhead")
 
 

@@ -44,8 +44,7 @@ class Case:
 
     @cached_property
     def driver_answer(self) -> PeerAccess | None:
-        gpu = self.machine.driver.get(self.src.address)
-        return next((p for p in gpu.peers if p.peer == self.dst.address), None) if gpu else None
+        return self.machine.answers.get((self.src.address, self.dst.address))
 
     @cached_property
     def direct_links(self) -> list[PhysicalLink]:

@@ -8,7 +8,15 @@ from pcietopo.hardware.ids import NVIDIA
 from pcietopo.model.snapshot import NvLink
 from pcietopo.rules.case import Case
 from pcietopo.rules.engine import Answer, Question
-from pcietopo.topology.nvlink import FABRIC, UNTRACED, Bond, bond, may_use_nvswitch
+from pcietopo.topology.nvlink import (
+    FABRIC,
+    UNTRACED,
+    Bond,
+    bond,
+    labelled_bond,
+    may_use_nvswitch,
+    xgmi_bond,
+)
 from pcietopo.topology.paths import Endpoint
 
 
@@ -18,6 +26,11 @@ class Fabric:
     bond: Bond | None
     links_read: bool
     switched: bool = False
+
+    @property
+    def name(self) -> str:
+        kind = "NVLink" if self.route == "nvlink" else "xGMI"
+        return f"{kind} x{self.bond.count}" if self.bond and self.bond.count else kind
 
 
 FABRICS: Question[Case, Fabric] = Question()
@@ -35,10 +48,33 @@ def nvlink(case: Case) -> Joined:
 
 
 @FABRICS.rule
+def xgmi(case: Case) -> Joined:
+    """Both are in one xGMI hive."""
+    if case.driver_answer is None or not case.driver_answer.xgmi:
+        return None
+    found = xgmi_bond(case.src.node.device, case.driver_answer)
+    return Answer(Fabric("xgmi", found, links_read=False), "They are in one xGMI hive.")
+
+
+@FABRICS.rule
+def nvlink_labelled(case: Case) -> Joined:
+    """nvidia-smi's matrix says NV#."""
+    answer = case.driver_answer
+    found = answer and labelled_bond(
+        case.src.node.device, answer, case.machine.driver[case.src.address]
+    )
+    if not found:
+        return None
+    switched = bool(case.machine.nvswitches)
+    message = f"nvidia-smi shows {found.count} NVLinks between them."
+    return Answer(Fabric("nvlink", found, links_read=True, switched=switched), message)
+
+
+@FABRICS.rule
 def nvswitch(case: Case) -> Joined:
     """Both have active NVLinks to NVSwitches, and one machine's NVSwitches are one fabric."""
     links = [_links_to_switches(case, end) for end in case.ends]
-    if not all(links):
+    if not all(links) or _is_labelled_pcie(case):
         return None
     fewest = bond(case.src.node.device, min(links, key=len))
     seen = all(
@@ -46,11 +82,26 @@ def nvswitch(case: Case) -> Joined:
         for link in (*links[0], *links[1])
     )
     far_end = "NVSwitches" if seen else "unseen ends, taken for NVSwitches"
-    return Answer(
-        Fabric("nvlink", fewest, links_read=True, switched=True),
-        f"Each has at least {fewest.count} active NVLinks to {far_end}, shared by all its peers.",
-        seen,
+    message = (
+        f"Each has at least {fewest.count} active NVLinks to {far_end}, shared by all its peers."
     )
+    ours, theirs = ({link.remote for link in side} & {*case.machine.nvswitches} for side in links)
+    if apart := bool(ours and theirs and not ours & theirs):
+        message += " They share none, and the links between NVSwitches were not read."
+    return Answer(Fabric("nvlink", fewest, True, switched=True), message, seen and not apart)
+
+
+@FABRICS.rule
+def nvlink_only_two(case: Case) -> Joined:
+    """The far ends were not read, but no other GPU has an active NVLink."""
+    machine = case.machine
+    if not links_unread(case) or len(machine.nvlinks) < len(machine.gpus):
+        return None
+    ends = [machine.nvlinks.get(end.address, {}).get(UNTRACED, []) for end in case.ends]
+    if not all(ends) or sum(map(bool, machine.nvlinks.values())) != 2:
+        return None
+    fabric = Fabric("nvlink", bond(case.src.node.device, min(ends, key=len)), links_read=True)
+    return Answer(fabric, "They are the only two GPUs with active NVLinks.", False)
 
 
 @FABRICS.rule
@@ -95,9 +146,16 @@ def nvlink_allowed(case: Case) -> Joined:
 def links_unread(case: Case) -> bool:
     """Whether a fabric could join the pair unseen. One GPU known to have no links rules it out."""
     known = [case.machine.nvlinks.get(end.address) for end in case.ends]
-    refused = case.driver_answer is not None and case.driver_answer.nvlink not in ("ok", None)
+    answer = case.driver_answer
+    refused = answer is not None and (answer.nvlink not in ("ok", None) or answer.xgmi is False)
+    refused = refused or _is_labelled_pcie(case)
     untraced = any(links is None or UNTRACED in links for links in known)
     return case.between_gpus and untraced and {} not in known and not refused
+
+
+def _is_labelled_pcie(case: Case) -> bool:
+    label = case.driver_answer.smi_label if case.driver_answer else None
+    return label is not None and not label.startswith("NV")
 
 
 def _links_to_switches(case: Case, end: Endpoint) -> list[NvLink]:

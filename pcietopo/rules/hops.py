@@ -1,10 +1,11 @@
 """A route, hop by hop."""
 
+from pcietopo.model.address import is_placeholder
 from pcietopo.model.results import Hop
 from pcietopo.rules.fabric import Fabric
 from pcietopo.rules.routing import Routing
 from pcietopo.topology.gpus import device_name
-from pcietopo.topology.links import PhysicalLink, host_bridge_id
+from pcietopo.topology.links import PhysicalLink, host_bridge_id, host_bridge_name
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.nvlink import FABRIC
 from pcietopo.topology.paths import Endpoint
@@ -20,7 +21,7 @@ def trace(routing: Routing) -> list[Hop]:
     src, dst = _end(machine, case.src), _end(machine, case.dst)
     if routing.used_fabric:
         return _over_fabric(src, dst, routing.used_fabric)
-    if routing.route == "direct":
+    if routing.route == "direct" and case.switch:
         up, down = ([k for k in end.links if k in case.direct_links] for end in case.ends)
         middle = [_place(machine, case.src.links[len(up)])]
     elif routing.route in ("via-cpu", "staged") and case.cpu_links:
@@ -48,7 +49,11 @@ def _hop(place: Place, link: PhysicalLink | None) -> Hop:
 
 def _end(machine: Machine, end: Endpoint) -> Place:
     name = device_name(end.node.device, machine.driver.get(end.address))
-    address = f" {end.node.short}" if end.address in machine.gpus else ""
+    address = (
+        f" {end.node.short}"
+        if end.address in machine.gpus and not is_placeholder(end.address)
+        else ""
+    )
     label = f' "{machine.labels[end.address]}"' if end.address in machine.labels else ""
     return end.address, f"{machine.title(end)}{address} {name}{label}"
 
@@ -68,15 +73,14 @@ def _through_cpu(routing: Routing) -> list[Place]:
         bus = end.node.root_bus or ""
         numa = routing.case.machine.sockets.numa_node(end.node)
         where = "" if numa is None else f", NUMA node {numa}"
-        places.append((host_bridge_id(bus), f"CPU: host bridge {bus}{where}"))
+        places.append((host_bridge_id(bus), f"CPU: {host_bridge_name(bus)}{where}"))
     if routing.route == "staged":
         return [places[0], ("memory", "host RAM"), places[1]]
     return list(dict.fromkeys(places))
 
 
 def _over_fabric(src: Place, dst: Place, fabric: Fabric) -> list[Hop]:
-    name = "NVLink" if fabric.route == "nvlink" else "xGMI"
-    link = f"{name} x{fabric.bond.count}" if fabric.bond else name
+    link = fabric.name
     gbs = fabric.bond.gbs if fabric.bond else None
     after = [(FABRIC, "NVSwitch fabric"), dst] if fabric.switched else [dst]
     return [

@@ -48,7 +48,7 @@ def assumed_access(case: Case) -> Allowed:
 
 @STATED.rule
 def driver_access(case: Case) -> Allowed:
-    """NVML's answer for writes."""
+    """The answer of NVML or KFD for writes."""
     answer = case.driver_answer
     if answer is None or answer.write is None:
         return None

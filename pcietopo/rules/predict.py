@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from pcietopo.model.address import is_placeholder
 from pcietopo.model.results import Pair, Reason
 from pcietopo.rules.bandwidth import estimate
 from pcietopo.rules.case import Case
@@ -32,6 +33,7 @@ def predict_pair(routing: Routing) -> Pair:
     fabric = routing.fabric.value if routing.fabric else None
     links = fabric.bond.count if fabric and fabric.links_read and fabric.bond else None
     turn = case.src_turn if case.switch else case.src.node
+    is_named = bool(case.trunk) and not is_placeholder(turn.address)
     trusted_tree = case.machine.assumptions.choice("tree") is None or routing.route == "staged"
     certain = trusted_tree and all(answer.certain for answer in (*routing.deciding, *caveats))
     return Pair(
@@ -41,7 +43,7 @@ def predict_pair(routing: Routing) -> Pair:
         confidence="certain" if certain else "likely",
         pcie_route=pcie_route,
         read_pcie_route=read_route(case, pcie_route),
-        redirected_by=[turn.address] if pcie_route == "redirected" else [],
+        redirected_by=[turn.address] if pcie_route == "redirected" and is_named else [],
         smi_label=f"NV{links}" if links else smi_label(case),
         same_socket=case.same_socket,
         kernel_p2pdma=kernel_verdict(case),

@@ -2,6 +2,7 @@
 
 from functools import cached_property
 
+from pcietopo.model.address import is_placeholder
 from pcietopo.model.results import PcieRoute, Reason, Route
 from pcietopo.rules.case import Case
 from pcietopo.rules.engine import Answer, Fired, Question
@@ -82,6 +83,18 @@ def gpu_lost(case: Case) -> Answer[Route] | None:
     if not lost:
         return None
     return Answer("blocked", f"{lost[0]} has fallen off the bus, so no copy will work.")
+
+
+@DETOURS.rule
+def model_unknown(routing: Routing) -> Answer[Route] | None:
+    """nvidia-smi's matrix names no model, and many models get no peer access."""
+    devices = [end.node.device for end in routing.case.ends]
+    if routing.stated or routing.wiring.value == "unknown":
+        return None
+    if not any(is_placeholder(device.address) and device.name is None for device in devices):
+        return None
+    message = "Neither the models nor the driver's permission are known, so copies may be staged."
+    return Answer("unknown", message, False)
 
 
 @DETOURS.rule

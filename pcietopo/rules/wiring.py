@@ -1,5 +1,6 @@
 """``pcie_route``: what wiring and ACS do to a peer write, whatever the driver allows."""
 
+from pcietopo.model.address import is_placeholder
 from pcietopo.model.device import AcsBit
 from pcietopo.model.results import PcieRoute
 from pcietopo.rules.acs import completion_outcome, request_outcome
@@ -93,6 +94,30 @@ def same_switch(case: Case) -> Wired:
 
 
 @WIRING.rule
+def smi_matrix(case: Case) -> Wired:
+    """Without the tree, nvidia-smi's label gives its shape. It knows nothing of ACS."""
+    label = _printed_label(case)
+    if label is None or label.startswith("NV") or all(end.node.root_bus for end in case.ends):
+        return None
+    if label in ("PIX", "PXB"):
+        return _labelled_switch(case, label)
+    # It prints SYS for two host bridges where it knows no NUMA nodes.
+    crosses = label == "SYS" and (case.numa_nodes is None or len(set(case.numa_nodes)) == 2)
+    message = f"nvidia-smi says {label}, so they share no switch, unless this is a guest."
+    return Answer("cross-numa" if crosses else "root-complex", message, False)
+
+
+def _labelled_switch(case: Case, label: str) -> Wired:
+    if acs := case.machine.assumptions.choice("acs"):
+        message = f"nvidia-smi says {label}, and ACS redirect is assumed to be {acs}."
+        return Answer("redirected" if acs == "on" else "direct", message, False)
+    message = (
+        f"nvidia-smi says {label}. Same switch: direct unless ACS redirects, which it ignores."
+    )
+    return Answer("unknown", message, False)
+
+
+@WIRING.rule
 def tree_unread(case: Case) -> Wired:
     """A plain or filtered listing does not show where the paths meet."""
     unplaced = [case.title(end) for end in case.ends if end.node.root_bus is None]
@@ -127,13 +152,15 @@ def root_complex(case: Case) -> Wired:
 
 def read_route(case: Case, write_route: PcieRoute) -> PcieRoute:
     """A read's request goes as a write does. Its data comes back through the other turn port."""
-    if write_route != "direct":
+    if write_route != "direct" or not case.switch:
         return write_route
     return completion_outcome(case.dst_turn)
 
 
 def smi_label(case: Case) -> str | None:
     """nvidia-smi's word for the pair's place in the tree, which ignores ACS and the driver."""
+    if printed := _printed_label(case):
+        return printed
     if case.trunk and case.trunk[0].role != "vmd":
         # Switches on a card are no hop. Broadcom's two levels are two, as nvidia-smi sees them.
         between = [n for end in case.ends for n in end.head.chain[1:] if n not in case.trunk]
@@ -145,7 +172,13 @@ def smi_label(case: Case) -> str | None:
         return "PHB"
     if case.numa_nodes is None:
         return None
-    return "NODE" if case.numa_nodes[0] == case.numa_nodes[1] else "SYS"
+    if case.numa_nodes[0] != case.numa_nodes[1]:
+        return "SYS"
+    return None if any(map(is_placeholder, buses)) else "NODE"
+
+
+def _printed_label(case: Case) -> str | None:
+    return case.driver_answer.smi_label if case.driver_answer else None
 
 
 def _acs_was_read(case: Case) -> bool:

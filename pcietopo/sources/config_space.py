@@ -4,7 +4,6 @@ Only the registers that we use are read, since on hardware each word is a slow b
 """
 
 import struct
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,9 +20,7 @@ from pcietopo.model.device import (
     ResizableBar,
 )
 from pcietopo.model.rates import valid_generation, valid_width
-
-ReadBytes = Callable[[int, int], bytes]
-"""Takes an offset and a size. Returns fewer bytes where no more can be read."""
+from pcietopo.sources.file_tree import ReadBytes
 
 CAP_SUBSYSTEM = 0x0D
 CAP_EXPRESS = 0x10

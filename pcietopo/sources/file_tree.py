@@ -1,9 +1,16 @@
 """Reading small files below a root folder, live or copied, without ever leaving it."""
 
+import copy
 import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
+ReadBytes = Callable[[int, int], bytes]
+"""Takes an offset and a size. Returns fewer bytes where no more can be read."""
+
 _MOST_LINKS = 40
+_MOST_PARTS = 150
 _MOST_BYTES = 8 << 20
 # No waiting on a named pipe, and no following a last link that was not resolved here.
 _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_NOFOLLOW", 0)
@@ -17,7 +24,7 @@ class FileTree:
     """
 
     def __init__(self, root: Path) -> None:
-        self._root = str(root).rstrip("/")
+        self._root = str(root)
         self._resolved = {"": ""}
 
     def resolve(self, path: str, links_left: int = _MOST_LINKS) -> str | None:
@@ -30,53 +37,47 @@ class FileTree:
         if name == "..":
             return folder.rpartition("/")[0]
         real = f"{folder}/{name}".lstrip("/")
-        if (target := self._link_target(real)) is not None:
+        if (target := self._read_link(self._full(real))) is not None:
             base = "" if target.startswith("/") else folder
-            found = self.resolve(f"{base}/{target}", links_left - 1) if links_left else None
+            may_follow = links_left and target.count("/") < _MOST_PARTS
+            found = self.resolve(f"{base}/{target}", links_left - 1) if may_follow else None
             if found is None:
                 return None
             real = found
         self._resolved[path] = real
         return real
 
+    def below(self, folder: str) -> "FileTree":
+        """The same files, with this folder as the root."""
+        tree = copy.copy(self)
+        tree._root, tree._resolved = self._full(self.resolve(folder) or ""), {"": ""}
+        return tree
+
     def exists(self, path: str) -> bool:
         real = self.resolve(path)
-        return real is not None and os.path.exists(f"{self._root}/{real}")
+        return real is not None and self._has(self._full(real))
 
     def entries(self, path: str) -> list[str]:
         real = self.resolve(path)
-        try:
-            return [] if real is None else sorted(os.listdir(f"{self._root}/{real}"))
-        except OSError:
-            return []
+        return [] if real is None else sorted(self._list(self._full(real)))
 
     def link_name(self, path: str) -> str | None:
         """The last part of a link's target, which need not exist in a partial copy."""
         head, _, name = path.rpartition("/")
         folder = self.resolve(head)
-        target = None if folder is None else self._link_target(f"{folder}/{name}")
+        target = None if folder is None else self._read_link(self._full(f"{folder}/{name}"))
         return None if target is None else _printable(target.rstrip("/").rpartition("/")[2])
 
-    def open(self, path: str) -> int | None:
-        """A read-only descriptor, which the caller closes."""
+    def open(self, path: str) -> AbstractContextManager[ReadBytes | None]:
         real = self.resolve(path)
-        try:
-            return None if real is None else os.open(f"{self._root}/{real}", _OPEN_FLAGS)
-        except OSError:
-            return None
+        return nullcontext() if real is None else self._open(self._full(real))
 
     def data(self, path: str, most: int = _MOST_BYTES) -> bytes | None:
-        if (descriptor := self.open(path)) is None:
-            return None
         data = b""
-        try:
-            while more := os.read(descriptor, min(most - len(data), 1 << 16)):
+        with self.open(path) as read:
+            while read and (more := read(len(data), min(most - len(data), 1 << 16))):
                 data += more
-        except OSError:
-            return None
-        finally:
-            os.close(descriptor)
-        return data
+        return data or None
 
     def text(self, path: str) -> str | None:
         return (self.data(path) or b"").decode(errors="replace").strip("\0 \t\r\n") or None
@@ -89,11 +90,44 @@ class FileTree:
             return None
         return value if value >= 0 else None
 
-    def _link_target(self, real: str) -> str | None:
+    def _full(self, real: str) -> str:
+        return f"{self._root}{real}" if self._root[-1:] in ("", "/") else f"{self._root}/{real}"
+
+    # An archive has its own of these four.
+
+    def _has(self, path: str) -> bool:
+        return os.path.exists(path)
+
+    def _list(self, path: str) -> list[str]:
         try:
-            return os.readlink(f"{self._root}/{real}")
+            return os.listdir(path)
+        except OSError:
+            return []
+
+    def _read_link(self, path: str) -> str | None:
+        try:
+            return os.readlink(path)
         except OSError:
             return None
+
+    @contextmanager
+    def _open(self, path: str) -> Iterator[ReadBytes | None]:
+        def read(offset: int, size: int) -> bytes:
+            try:
+                os.lseek(descriptor, offset, os.SEEK_SET)
+                return os.read(descriptor, size)
+            except OSError:
+                return b""
+
+        try:
+            descriptor = os.open(path, _OPEN_FLAGS)
+        except OSError:
+            yield None
+            return
+        try:
+            yield read
+        finally:
+            os.close(descriptor)
 
 
 def _printable(file_name: str) -> str:

@@ -7,7 +7,8 @@ from pcietopo.sources.file_tree import FileTree
 from pcietopo.sources.smbios import read_slots
 
 _HYPERVISOR_FIRMWARE = re.compile(
-    "QEMU|KVM|VMware|VirtualBox|Bochs|HVM domU|Virtual Machine|Cloud Hypervisor|Parallels"
+    "QEMU|KVM|VMware|VirtualBox|Bochs|HVM domU|Virtual Machine|Cloud Hypervisor|Parallels|"
+    r"Google Compute|Amazon EC2 \S+large"
 )
 
 
@@ -23,7 +24,7 @@ def read_host(files: FileTree) -> Host:
         kernel=kernel,
         cmdline=files.text("proc/cmdline"),
         uptime_s=float(uptime[0]) if uptime else None,
-        cpu=_cpu(cpuinfo),
+        cpu=parse_cpuinfo(cpuinfo),
         numa_nodes=_numa_nodes(files),
         guest=_is_guest(files, cpuinfo, product, kernel),
         container=files.exists(".dockerenv") or files.exists("run/.containerenv") or None,
@@ -36,7 +37,7 @@ def _field(cpuinfo: str, name: str) -> str | None:
     return match[1].strip() if match else None
 
 
-def _cpu(cpuinfo: str) -> Cpu:
+def parse_cpuinfo(cpuinfo: str) -> Cpu:
     def number(name: str) -> int | None:
         text = _field(cpuinfo, name) or ""
         return int(text) if re.fullmatch("[0-9]{1,9}", text) else None
@@ -75,7 +76,15 @@ def _is_guest(
     # Xen's control domain runs under a hypervisor, yet sees the real PCI tree.
     if "control_d" in (files.text("proc/xen/capabilities") or ""):
         return False
-    if _HYPERVISOR_FIRMWARE.search(product or "") or "microsoft" in (kernel or "").lower():
+    if names_a_hypervisor(product) or "microsoft" in (kernel or "").lower():
         return True
+    return shows_hypervisor_flag(cpuinfo)
+
+
+def names_a_hypervisor(product: str | None) -> bool:
+    return _HYPERVISOR_FIRMWARE.search(product or "") is not None
+
+
+def shows_hypervisor_flag(cpuinfo: str) -> bool | None:
     flags = _field(cpuinfo, "flags")
     return None if flags is None else "hypervisor" in flags.split()

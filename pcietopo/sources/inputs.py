@@ -1,32 +1,58 @@
 """Reading ``--from`` inputs: detect each one's format, then merge them."""
 
 import os
+import re
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 
 from pcietopo.errors import InputError, UsageError
+from pcietopo.hardware.classes import is_gpu
+from pcietopo.model.record import Missing
 from pcietopo.model.snapshot import Snapshot
+from pcietopo.sources import kfd
+from pcietopo.sources.archive import ArchiveTree, is_archive
 from pcietopo.sources.bus_numbers import place_by_bus_numbers
 from pcietopo.sources.file_tree import FileTree
-from pcietopo.sources.lspci import parse_lspci
-from pcietopo.sources.merge import merge
+from pcietopo.sources.formats import read_formats
+from pcietopo.sources.joining import join
+from pcietopo.sources.limits import MOST_FUNCTIONS, MOST_GPUS, refuse_over
+from pcietopo.sources.merge import Reading
 from pcietopo.sources.names import complete_identities
 from pcietopo.sources.stored import looks_like_json, parse_snapshot
-from pcietopo.sources.sysfs import read_sysfs
-from pcietopo.sources.text import PathLike, display_name, read_text, tidy
+from pcietopo.sources.sysfs import DEVICES, read_sysfs
+from pcietopo.sources.text import PathLike, decode, display_name, read_bytes
 
 _EXAMPLES = resources.files("pcietopo") / "examples"
+_STORED = -1
+_MAKE_ONE = "`sudo lspci -Dvvvnnxxxx > FILE` or `sudo pcietopo snapshot -o FILE`"
+# sosreport copies little of sysfs, and keeps each command's output under that command's name.
+_SOS_OUTPUT = re.compile(r"lspci|dmidecode|nvidia-smi_(-q|--query|topo|nvlink)")
 
 
 def read_inputs(paths: Sequence[PathLike]) -> Snapshot:
     if not paths:
         raise UsageError("no input was given: name a file or a folder, or scan this machine")
-    read = [(display_name(path), *_read_one(path)) for path in paths]
-    snapshot = merge([(name, snapshot) for name, snapshot, _ in read])
-    if all(is_stored for _, _, is_stored in read):
+    names = " and ".join(map(display_name, paths))
+    try:
+        readings = [reading for path in paths for reading in _read_one(path)]
+        # Among equals, the order of the arguments decides.
+        snapshot = join([one._replace(rank=max(one.rank, 0)) for one in readings])
+    except (MemoryError, RecursionError) as error:
+        raise InputError(
+            f"{names}: too large or too deep. Cut it down to the part needed."
+        ) from error
+    refuse_over(len(snapshot.devices), MOST_FUNCTIONS, "PCI functions", names)
+    gpus = {device.address for device in snapshot.devices if is_gpu(device)}
+    gpus |= {gpu.address for gpu in snapshot.driver_gpus}
+    refuse_over(len(gpus), MOST_GPUS, "GPUs", names)
+    if all(reading.rank == _STORED for reading in readings):
         # This machine's pci.ids must not change what a snapshot says.
         return snapshot
+    if not (snapshot.devices or snapshot.driver_gpus or any(map(os.path.isdir, paths))):
+        raise InputError(
+            f"{names}: it names no PCI device or GPU. Add {_MAKE_ONE}; hwloc needs --whole-io."
+        )
     devices = place_by_bus_numbers(complete_identities(snapshot.devices))
     return snapshot.model_copy(update={"devices": devices})
 
@@ -38,29 +64,46 @@ def read_example(name: str) -> Snapshot:
     return parse_snapshot((_EXAMPLES / f"{name}.json").read_text(encoding="utf-8"), name)
 
 
-def _read_one(path: PathLike) -> tuple[Snapshot, bool]:
-    """The facts, and whether they come from a stored snapshot."""
+def _read_one(path: PathLike) -> list[Reading]:
     name = display_name(path)
     if os.fspath(path) != "-" and os.path.isdir(path):
-        return _read_folder(Path(path), name), False
-    text = read_text(path)
+        return _read_tree(FileTree(Path(path)), name)
+    data = read_bytes(path)
+    if is_archive(data):
+        archive = ArchiveTree(data, name)
+        cut = Missing(what=f"the end of {name}: it is cut short", remedy="copy it again")
+        gaps = [Reading(name, Snapshot(missing=(cut,)))] if archive.is_cut_short else []
+        return _read_tree(archive, name) + gaps
+    text = decode(data, name)
+    del data
     if looks_like_json(text):
-        return parse_snapshot(text, name), True
-    snapshot = parse_lspci(tidy(text), name)
-    if not snapshot.devices:
+        return [Reading(name, parse_snapshot(text, name), _STORED)]
+    if readings := read_formats(text, name):
+        return readings
+    raise InputError(
+        f"{name}: this is not a snapshot, nor the output of lspci, nvidia-smi, nvidia-bug-report, "
+        f"hwloc or NCCL. Make one with {_MAKE_ONE}."
+    )
+
+
+def _read_tree(files: FileTree, name: str) -> list[Reading]:
+    def is_top() -> bool:
+        return any(map(files.exists, ("sys", "sos_commands", *kfd.FOLDERS)))
+
+    # Archives often have one folder of their own, or a few.
+    for _ in range(4):
+        inside = [entry for entry in files.entries("") if files.entries(entry)]
+        if is_top() or len(inside) != 1:
+            break
+        files = files.below(inside[0])
+    if not is_top():
         raise InputError(
-            f"{name}: this is neither lspci output nor a pcietopo snapshot. Make one with "
-            "`sudo lspci -Dvvvnnxxxx > FILE` or `sudo pcietopo snapshot -o FILE`."
+            f"{name}: no sys/ in it. Give the folder or archive that holds sys/ and proc/."
         )
-    return snapshot, False
-
-
-def _read_folder(folder: Path, name: str) -> Snapshot:
-    files = FileTree(folder)
-    inside = files.entries("")
-    # Archives often unpack into one folder of their own.
-    if len(inside) == 1 and inside != ["sys"] and (only := files.resolve(inside[0])):
-        files = FileTree(folder / only)
-    if not files.exists("sys"):
-        raise InputError(f"{name}: no sys/ in this folder. Give the one that holds sys/ and proc/.")
-    return read_sysfs(files)
+    refuse_over(len(files.entries(DEVICES)), MOST_FUNCTIONS, "PCI functions", name)
+    readings = [Reading(name, read_sysfs(files))]
+    for plugin in files.entries("sos_commands"):
+        for command in filter(_SOS_OUTPUT.match, files.entries(f"sos_commands/{plugin}")):
+            output = files.text(f"sos_commands/{plugin}/{command}") or ""
+            readings += read_formats(f"$ {command.replace('_', ' ')}\n{output}\n\n", name)
+    return readings

@@ -12,7 +12,6 @@ from pcietopo.model.record import Missing
 from pcietopo.model.snapshot import Snapshot
 from pcietopo.sources import nvml, udev
 from pcietopo.sources.file_tree import FileTree
-from pcietopo.sources.merge import merge
 from pcietopo.sources.names import complete_identities
 from pcietopo.sources.sysfs import DEVICES, IommuReader, aer_counters, read_sysfs, with_registers
 
@@ -31,7 +30,17 @@ def scan_live(use_nvml: bool) -> Snapshot:
         for device in snapshot.devices
     )
     snapshot = snapshot.model_copy(update={"devices": devices, "taken_at": timestamp()})
-    return merge([("sysfs", snapshot), ("NVML", _ask_driver(devices, use_nvml))])
+    return _combine(snapshot, _ask_driver(devices, use_nvml))
+
+
+def _combine(scanned: Snapshot, nvml_facts: Snapshot) -> Snapshot:
+    """Both are of this machine, so a driver that disagrees with sysfs is no reason to stop."""
+    facts = {
+        "driver_version": nvml_facts.driver_version,
+        "driver_gpus": (*scanned.driver_gpus, *nvml_facts.driver_gpus),
+        "missing": (*scanned.missing, *nvml_facts.missing),
+    }
+    return scanned.model_copy(update=facts)
 
 
 def timestamp() -> str:

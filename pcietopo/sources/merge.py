@@ -1,13 +1,14 @@
 """Merging what several inputs say about one machine."""
 
-from collections.abc import Sequence
-from typing import TypeVar
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 from pcietopo.errors import InputError
 from pcietopo.model.address import address_order, short_address
 from pcietopo.model.device import Device, LinkEnd
 from pcietopo.model.record import Missing, Record
-from pcietopo.model.snapshot import Cpu, Host, Snapshot
+from pcietopo.model.snapshot import Cpu, DriverGpu, Host, NvLink, Snapshot
 
 R = TypeVar("R", bound=Record)
 
@@ -18,7 +19,17 @@ _MUST_AGREE = {
     "device_id": "has the device id",
     "parent": "is below",
     "secondary_bus": "leads to bus number",
+    "uuid": "has the UUID",
 }
+_MOST_LISTED = 6
+
+
+class Reading(NamedTuple):
+    """What one format found in one input."""
+
+    name: str
+    snapshot: Snapshot
+    rank: int = 0
 
 
 def fill_in(record: R, other: R) -> R:
@@ -33,52 +44,116 @@ def fill_in(record: R, other: R) -> R:
     return record.model_copy(update=gained)
 
 
-def merge(inputs: Sequence[tuple[str, Snapshot]]) -> Snapshot:
-    """Merge named inputs. Where two give the same fact, the earlier one wins."""
-    devices: dict[str, Device] = {}
-    first_seen_in: dict[str, str] = {}
+def merge(readings: Sequence[Reading]) -> Snapshot:
+    """Where two give the same fact, the lower rank wins, and then the earlier one."""
     merged = Snapshot()
-    changed_acs = []
-    for name, snapshot in inputs:
+    devices: dict[str, Device] = {}
+    gpus: dict[str, DriverGpu] = {}
+    seen: defaultdict[str, list[tuple[str, Device | DriverGpu]]] = defaultdict(list)
+    disputes: defaultdict[tuple[str, str, str], list[str]] = defaultdict(list)
+
+    def compare(name: str, record: Device | DriverGpu) -> None:
+        for earlier_name, earlier in seen[record.address][:8]:
+            _refuse_other_machine(earlier, earlier_name, record, name)
+            for fact in _disputed(earlier, record, in_one_file=earlier_name == name):
+                disputes[fact, earlier_name, name].append(short_address(record.address))
+        seen[record.address].append((name, record))
+
+    for name, snapshot, _ in sorted(readings, key=lambda reading: reading.rank):
         merged = fill_in(merged, snapshot)
         for device in snapshot.devices:
-            if known := devices.get(device.address):
-                _refuse_other_machine(known, first_seen_in[device.address], device, name)
-                if known.acs and device.acs and known.acs.control != device.acs.control:
-                    changed_acs.append(short_address(device.address))
+            compare(name, device)
+            known = devices.get(device.address)
             devices[device.address] = fill_in(known, device) if known else device
-            first_seen_in.setdefault(device.address, name)
-    snapshots = [snapshot for _, snapshot in inputs]
-    missing = [gap for snapshot in snapshots for gap in snapshot.missing]
-    if changed_acs:
-        missing.append(
-            Missing(
-                what=f"which ACS settings of {', '.join(dict.fromkeys(changed_acs))} are in force: "
-                "they are listed twice and differ, and the first was used",
-                remedy="give the later listing alone",
-            )
-        )
+        for gpu in snapshot.driver_gpus:
+            compare(name, gpu)
+            gpus[gpu.address] = _merge_gpu(gpus[gpu.address], gpu) if gpu.address in gpus else gpu
+    missing = [gap for reading in readings for gap in reading.snapshot.missing]
+    missing += (_dispute(*key, places) for key, places in disputes.items())
     return merged.model_copy(
         update={
             "devices": tuple(devices[a] for a in sorted(devices, key=address_order)),
-            "driver_gpus": next((s.driver_gpus for s in snapshots if s.driver_gpus), ()),
+            "driver_gpus": tuple(gpus[a] for a in sorted(gpus, key=address_order)),
             "missing": tuple(dict.fromkeys(missing)),
-            "modelled": any(snapshot.modelled for snapshot in snapshots),
+            "modelled": any(reading.snapshot.modelled for reading in readings),
         }
     )
 
 
-def _refuse_other_machine(ours: Device, our_name: str, theirs: Device, their_name: str) -> None:
-    for field, phrase in _MUST_AGREE.items():
-        one, other = getattr(ours, field), getattr(theirs, field)
-        if one is None or other is None or one == other:
-            continue
-        if our_name == their_name:
-            raise InputError(
-                f"{our_name}: {ours.address} {phrase} {one} in one place and {other} in "
-                "another, so this file mixes two machines. Split it."
-            )
-        raise InputError(
-            f"{our_name} and {their_name} are not the same machine: {ours.address} {phrase} "
-            f"{one} in the first and {other} in the second. Give inputs from one machine and boot."
+def _merge_gpu(ours: DriverGpu, theirs: DriverGpu) -> DriverGpu:
+    peers = {peer.peer: peer for peer in theirs.peers}
+    peers |= {p.peer: fill_in(p, peers[p.peer]) if p.peer in peers else p for p in ours.peers}
+    facts: dict[str, object] = {"peers": tuple(peers.values()), "lost": ours.lost or theirs.lost}
+    if ours.nvlinks and theirs.nvlinks:
+        facts["nvlinks"] = _merge_links(ours.nvlinks, theirs.nvlinks)
+    return fill_in(ours, theirs).model_copy(update=facts)
+
+
+def _merge_links(ours: Iterable[NvLink], theirs: Iterable[NvLink]) -> tuple[NvLink, ...]:
+    """One output has their rates and another their far ends. Only some keep their numbers."""
+    by_index = {link.index: link for link in ours}
+    others = [link for link in theirs if link.active]
+    active = [link for link in by_index.values() if link.active]
+    for link, other in zip(active, others, strict=False) if len(active) == len(others) else ():
+        unread = link.remote_unread and other.remote_unread
+        by_index[link.index] = fill_in(link, other).model_copy(update={"remote_unread": unread})
+    return tuple(by_index.values())
+
+
+def _disputed(
+    ours: Device | DriverGpu, theirs: Device | DriverGpu, in_one_file: bool
+) -> Iterator[str]:
+    """Facts that can change on one machine, and change an answer."""
+    facts: dict[str, tuple[object, object]] = {}
+    if not in_one_file:
+        facts["link width"] = ours.link.width, theirs.link.width
+    if isinstance(ours, Device) and isinstance(theirs, Device):
+        facts["ACS settings"] = ours.acs and ours.acs.control, theirs.acs and theirs.acs.control
+        facts["IOMMU mode"] = ours.iommu, theirs.iommu
+        facts["NUMA node"] = ours.numa_node, theirs.numa_node
+    if isinstance(ours, DriverGpu) and isinstance(theirs, DriverGpu):
+        ends = ours.nvlinks, theirs.nvlinks
+        one, other = (None if links is None else sum(k.active for k in links) for links in ends)
+        facts["NVLinks"] = one, other
+        allowed = {peer.peer: peer.write == "ok" for peer in ours.peers if peer.write}
+        if any(
+            p.write and allowed.get(p.peer, p.write == "ok") != (p.write == "ok")
+            for p in theirs.peers
+        ):
+            yield "peer access"
+    yield from (fact for fact, (a, b) in facts.items() if None not in (a, b) and a != b)
+
+
+def _dispute(fact: str, winner: str, loser: str, places: list[str]) -> Missing:
+    listed = list(dict.fromkeys(places))
+    where = ", ".join(listed[:_MOST_LISTED]) + (" and more" if len(listed) > _MOST_LISTED else "")
+    if winner == loser:
+        return Missing(
+            what=f"which {fact} of {where} are in force: they are listed twice and differ, and the "
+            "first was used",
+            remedy="give the later listing alone",
         )
+    return Missing(
+        what=f"the true {fact} of {where}: {winner} and {loser} differ, and the first was used",
+        remedy="give inputs that were made together",
+    )
+
+
+def _refuse_other_machine(ours: Record, our_name: str, theirs: Record, their_name: str) -> None:
+    for field, phrase in _MUST_AGREE.items():
+        one, other = getattr(ours, field, None), getattr(theirs, field, None)
+        if one is not None and other is not None and one != other:
+            address = getattr(ours, "address", "")
+            raise different_machines(our_name, their_name, f"{address} {phrase} {one}", str(other))
+
+
+def different_machines(our_name: str, their_name: str, ours: str, theirs: str) -> InputError:
+    if our_name == their_name:
+        return InputError(
+            f"{our_name}: {ours} in one place and {theirs} in another, so this file mixes two "
+            "machines. Split it."
+        )
+    return InputError(
+        f"{our_name} and {their_name} are not the same machine: {ours} in the first and {theirs} "
+        "in the second. Give inputs from one machine and boot."
+    )

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Collection
 from pathlib import Path
 
+from pcietopo.hardware.ids import NVIDIA
 from pcietopo.model.device import LinkEnd
 from pcietopo.model.rates import valid_generation, valid_width
 from pcietopo.model.snapshot import DriverGpu, Snapshot
@@ -22,7 +23,8 @@ class Sampler:
         """``folder`` holds a sys/ to read in place of this machine's own."""
         self._first, self._root = first, folder or live.ROOT
         self._plugging = None if folder else udev.watch_pci_devices()
-        self._nvml = NvmlMonitor() if nvml and first.driver_gpus and not folder else None
+        has_nvidia = any(gpu.vendor_id == NVIDIA for gpu in first.driver_gpus)
+        self._nvml = NvmlMonitor() if nvml and has_nvidia and not folder else None
         self._listed = {device.address for device in first.devices}
         self._removed: set[str] = set()
 

@@ -11,6 +11,8 @@ from pcietopo.errors import InputError
 from pcietopo.model.measurement import MEASUREMENT_FORMAT, MEASUREMENT_VERSION, Measurement
 from pcietopo.model.record import Record
 from pcietopo.model.snapshot import SNAPSHOT_FORMAT, SNAPSHOT_VERSION, Snapshot
+from pcietopo.sources.limits import MOST_FUNCTIONS, refuse_over
+from pcietopo.sources.text import tidy
 
 R = TypeVar("R", bound=Record)
 
@@ -31,7 +33,7 @@ _START = re.compile(r'\A\s*{|{(?=[^{}]{0,500}"format": ?"pcietopo-(snapshot|meas
 
 
 def looks_like_json(text: str) -> bool:
-    return _START.search(text) is not None
+    return bool(re.match(r"\s{0,1000}{", text) or ("pcietopo-" in text and _START.search(text)))
 
 
 def stored_format(text: str) -> str | None:
@@ -52,6 +54,7 @@ def parse_measurement(text: str, name: str) -> Measurement:
 
 
 def _parse(text: str, name: str, wanted: str, record: type[R]) -> R:
+    text = tidy(text)
     kind, start = _KINDS[wanted], _START.search(text)
     again = f"Save it again with {kind.command}."
     try:
@@ -61,6 +64,8 @@ def _parse(text: str, name: str, wanted: str, record: type[R]) -> R:
     if document.get("format") != wanted:
         raise InputError(f"{name}: this JSON is not a {kind.noun}. Make one with {kind.command}.")
     _refuse_newer(document, kind, name)
+    if isinstance(devices := document.get("devices"), list):
+        refuse_over(len(devices), MOST_FUNCTIONS, "PCI functions", name)
     _refuse_newer(document.get("snapshot"), _KINDS[SNAPSHOT_FORMAT], name)
     # `snapshot --json` adds the fields that every JSON answer has.
     facts = {key: value for key, value in document.items() if key not in ("schema", "assumptions")}

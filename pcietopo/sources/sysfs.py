@@ -1,6 +1,5 @@
 """PCI functions from sysfs, live or copied."""
 
-import os
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -13,6 +12,7 @@ from pcietopo.model.snapshot import Host, Snapshot
 from pcietopo.sources.config_space import decode_config, memory_bar_registers, with_dropped_bars
 from pcietopo.sources.file_tree import FileTree
 from pcietopo.sources.host import read_host
+from pcietopo.sources.kfd import read_kfd
 from pcietopo.sources.merge import fill_in
 
 DEVICES = "sys/bus/pci/devices"
@@ -28,8 +28,9 @@ _RESOURCE_IO, _RESOURCE_PREFETCH, _RESOURCE_UNSET = 0x100, 0x2000, 0x20000000
 
 
 def read_sysfs(files: FileTree, folders: Iterable[str] | None = None) -> Snapshot:
-    """Read the host and its PCI functions. ``folders`` replaces our own enumeration."""
-    return read_functions(files, read_host(files), folders)
+    """Read the host, its PCI functions and KFD. ``folders`` replaces our own enumeration."""
+    snapshot = read_functions(files, read_host(files), folders)
+    return snapshot.model_copy(update={"driver_gpus": read_kfd(files)})
 
 
 def read_functions(files: FileTree, host: Host, folders: Iterable[str] | None = None) -> Snapshot:
@@ -163,23 +164,12 @@ def with_registers(files: FileTree, folder: str, device: Device) -> Device:
 
 
 def _decode(files: FileTree, folder: str, address: str) -> tuple[Device, list[Bar] | None]:
-    descriptor = files.open(f"{folder}/config")
-    if descriptor is None:
-        return Device(address=address), None
-
-    def read(offset: int, size: int) -> bytes:
-        try:
-            os.lseek(descriptor, offset, os.SEEK_SET)
-            return os.read(descriptor, size)
-        except OSError:
-            return b""
-
-    try:
+    with files.open(f"{folder}/config") as read:
+        if read is None:
+            return Device(address=address), None
         device = decode_config(address, read)
         has_bars = device.bar_registers_zero is not None
         return device, memory_bar_registers(read) if has_bars else None
-    finally:
-        os.close(descriptor)
 
 
 def _bars(resource: str | None) -> tuple[Bar, ...] | None:

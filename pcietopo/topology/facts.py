@@ -12,6 +12,9 @@ def join_driver_facts(snapshot: Snapshot) -> list[Device]:
     devices = {device.address: device for device in snapshot.devices}
     for gpu in snapshot.driver_gpus:
         known = devices.get(gpu.address)
+        if known and known.responds:
+            # A driver says node 0 where the firmware gave none.
+            gpu = gpu.model_copy(update={"numa_node": None})
         devices[gpu.address] = fill_in(known, _as_device(gpu)) if known else _as_device(gpu)
     return list(devices.values())
 
@@ -23,6 +26,8 @@ def _as_device(gpu: DriverGpu) -> Device:
         device_id=gpu.device_id,
         class_id="0302",
         name=gpu.name,
+        numa_node=gpu.numa_node,
+        local_cpus=gpu.local_cpus,
         link=gpu.link,
     )
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from pcietopo.hardware.chips import WSL_GPU
 from pcietopo.hardware.ids import NVIDIA
+from pcietopo.model.address import is_placeholder
 from pcietopo.model.device import AcsBit
 from pcietopo.model.record import Missing
 from pcietopo.topology.machine import Machine
@@ -26,10 +27,16 @@ def find_gaps(machine: Machine) -> list[Missing]:
 
 
 def _listed(nodes: Iterable[Node]) -> str:
-    names = list(dict.fromkeys(node.short for node in nodes))
+    names = list(dict.fromkeys(_name(node) for node in nodes))
     if len(names) > _MOST_LISTED:
         return f"{', '.join(names[: _MOST_LISTED - 1])} and {len(names) - _MOST_LISTED + 1} more"
     return ", ".join(names)
+
+
+def _name(node: Node) -> str:
+    if is_placeholder(node.address) and node.parent:
+        return f"the ports of {node.parent.short}"
+    return node.short
 
 
 def _root_remedy(machine: Machine) -> str:
@@ -48,6 +55,8 @@ def _whole_tree(machine: Machine) -> Iterator[Missing]:
             what="the PCIe tree: WSL2 hides it, and shows GPUs through their driver only",
             remedy="boot Linux on this machine itself, from a live USB stick for example",
         )
+    elif not snapshot.devices and snapshot.driver_gpus and not snapshot.taken_at:
+        yield Missing(what="the PCIe tree, its links and ACS", remedy=_ADD_DUMP)
     elif not snapshot.devices:
         yield Missing(
             what="all PCI devices: sysfs shows none here, as in some sandboxes",
@@ -57,6 +66,16 @@ def _whole_tree(machine: Machine) -> Iterator[Missing]:
         yield Missing(
             what="the real wiring, ACS and uplinks: this is a guest, and its tree is invented",
             remedy="run pcietopo on the host, or trust this tree with --assume tree=real",
+        )
+    if any(map(is_placeholder, machine.gpus)):
+        yield Missing(
+            what="the GPUs' addresses: those that start with fff are placeholders",
+            remedy="add the output of `nvidia-smi -q` with --from",
+        )
+    if any(is_placeholder(device.address) for device in snapshot.devices):
+        yield Missing(
+            what="the ports and the links as trained: NCCL's file has only switches and maxima",
+            remedy=_ADD_DUMP,
         )
     if snapshot.devices and not any(d.vendor_id or d.name for d in snapshot.devices):
         yield Missing(
@@ -107,8 +126,10 @@ def _links(machine: Machine) -> Iterator[Missing]:
         for a, link in links.items()
         if link.ceiling_gbs and not link.both_ends_read
     ]
-    if unread:
-        yield Missing(what=f"the link of {_listed(unread)}", remedy=_root_remedy(machine))
+    if unread and machine.snapshot.devices:
+        rate_only = any(links[node.address].current_gbs for node in unread)
+        why = ": hwloc gives only its rate just then, which may be an idle one" * rate_only
+        yield Missing(what=f"the link of {_listed(unread)}{why}", remedy=_root_remedy(machine))
     if one_end:
         yield Missing(
             what=f"one end of the link of {_listed(one_end)}: its top speed and width are those "
@@ -152,8 +173,13 @@ def _iommu(machine: Machine) -> Iterator[Missing]:
 
 def _answered(machine: Machine, address: str) -> bool:
     gpu, links = machine.driver.get(address), machine.nvlinks.get(address)
+    if gpu is None or gpu.lost:
+        return gpu is not None
     traced = links is not None and UNTRACED not in links
-    return gpu is not None and (gpu.lost or (traced and bool(gpu.peers)))
+    has_fabric = traced or any(peer.smi_label or peer.xgmi is not None for peer in gpu.peers)
+    on_fabric = [peer.xgmi or (peer.smi_label or "").startswith("NV") for peer in gpu.peers]
+    has_permission = any(peer.write for peer in gpu.peers) or (bool(on_fabric) and all(on_fabric))
+    return has_fabric and has_permission
 
 
 def _driver(machine: Machine) -> Iterator[Missing]:
@@ -165,10 +191,10 @@ def _driver(machine: Machine) -> Iterator[Missing]:
     if not explained and any(device.vendor_id == NVIDIA for device in silent):
         yield Missing(
             what=f"{DRIVER_GAP} and NVLink",
-            remedy=f"{_SCAN_THERE} with the NVIDIA driver loaded, or give --assume p2p=on or off",
+            remedy="add `nvidia-smi topo -m` and `topo -p2p w`, or give --assume p2p=on or off",
         )
     if any(device.vendor_id != NVIDIA for device in silent):
         yield Missing(
-            what=f"{DRIVER_GAP} and GPU fabrics: only NVIDIA's driver is asked",
-            remedy="ask the vendor's tool, such as `amd-smi topology`, and give --assume p2p=",
+            what=f"{DRIVER_GAP} and GPU fabrics: only NVML and AMD's KFD are read",
+            remedy=f"{_SCAN_THERE} with amdgpu loaded, or give --assume p2p=on or off",
         )

@@ -8,9 +8,22 @@ from pcietopo.hardware.classes import is_nvme
 from pcietopo.model.address import bus_of
 from pcietopo.model.device import Acs, AcsBit
 from pcietopo.topology.gpus import device_name
-from pcietopo.topology.links import PhysicalLink, chipset_id, dmi_link, host_bridge_id
+from pcietopo.topology.links import (
+    PhysicalLink,
+    chipset_id,
+    dmi_link,
+    host_bridge_id,
+    host_bridge_name,
+)
 from pcietopo.topology.machine import Machine
-from pcietopo.topology.nvlink import FABRIC, bond, may_use_nvswitch
+from pcietopo.topology.nvlink import (
+    FABRIC,
+    UNTRACED,
+    bond,
+    labelled_bond,
+    may_use_nvswitch,
+    xgmi_bond,
+)
 from pcietopo.topology.paths import is_inner_level
 from pcietopo.topology.tree import Node, walk
 
@@ -29,6 +42,7 @@ def build_graph(machine: Machine) -> "nx.Graph[str]":
             builder.add_function(node, builder.add_above(node))
     builder.add_interconnect()
     builder.add_nvlinks()
+    builder.add_stated_fabrics()
     return builder.graph
 
 
@@ -74,7 +88,7 @@ class _Builder:
                 numa_node=numa,
                 socket=self.machine.sockets.socket_of(numa),
             )
-            self._add(host, numa_id, kind="host-bridge", name=f"host bridge {top.root_bus}")
+            self._add(host, numa_id, kind="host-bridge", name=host_bridge_name(top.root_bus))
         if not self.machine.paths.is_chipset_port(top):
             return host
         if chipset_id(top) not in self.graph:
@@ -173,6 +187,21 @@ class _Builder:
                 for remote in self.machine.nvswitches:
                     self._add_nvlink(address, remote, None, None)
 
+    def add_stated_fabrics(self) -> None:
+        """xGMI, and NVLinks that are known only from nvidia-smi's matrix."""
+        for (src, dst), answer in self.machine.answers.items():
+            if not {src, dst} <= self.machine.gpus.keys() or src == dst:
+                continue
+            traced = self.machine.nvlinks.get(src, {}).keys() - {UNTRACED}
+            device, found = self.machine.nodes[src].device, None
+            if answer.xgmi:
+                found = xgmi_bond(device, answer)
+            elif not traced and not self.machine.nvswitches:
+                found = labelled_bond(device, answer, self.machine.driver[src])
+            if found:
+                kind = "xgmi" if answer.xgmi else "nvlink"
+                self.graph.add_edge(src, dst, kind=kind, links=found.count, ceiling_gbs=found.gbs)
+
     def _add_nvlink(self, gpu: str, remote: str, count: int | None, gbs: float | None) -> None:
         if remote == FABRIC:
             self._add(FABRIC, None, kind="nvswitch", name="NVSwitch fabric")
@@ -191,5 +220,6 @@ def _link_attributes(link: PhysicalLink | None) -> dict[str, Any]:
         "top_gen": link.top_gen,
         "top_width": link.top_width,
         "target_gen": link.target_gen,
+        "current_gbs": link.rate_now,
         "ceiling_gbs": link.ceiling_gbs,
     }

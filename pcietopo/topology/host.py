@@ -10,20 +10,24 @@ from pcietopo.model.device import Device
 from pcietopo.model.snapshot import Host
 from pcietopo.topology.tree import Node, walk
 
-_VIRTIO = "1af4"
+_VIRTIO, _AMAZON = "1af4", "1d0f"
 
 
 def is_guest(host: Host, devices: Sequence[Device], platform: Platform | None) -> bool | None:
     """A hypervisor can hide its CPU flag, so emulated devices count as well."""
     if host.guest or any(map(is_emulated, devices)):
         return True
-    if host.guest is False or (platform and platform.ids):
+    # A guest sees the real CPU's name, but not its host bridges.
+    ids = platform.ids if platform else None
+    if host.guest is False or (ids and any(map(ids.match, devices))):
         return False
     # Weaker signs: some bare-metal clouds have virtio, and a real card sits below a port.
     if any(d.vendor_id == _VIRTIO or (d.on_root_bus and is_gpu(d)) for d in devices):
         return True
-    has_real_port = any(d.is_bridge and d.vendor_id and d.on_root_bus for d in devices)
-    return False if has_real_port or platform else None
+    ports = {d.vendor_id for d in devices if d.is_bridge and d.vendor_id and d.on_root_bus}
+    if ports == {_AMAZON} and host.cpu.vendor in ("GenuineIntel", "AuthenticAMD"):
+        return True
+    return False if ports or (platform and host.cpu.vendor is None) else None
 
 
 class Sockets:

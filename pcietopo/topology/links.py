@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Literal
 
 from pcietopo.hardware.ids import NVIDIA
-from pcietopo.model.address import bus_of
+from pcietopo.model.address import bus_of, is_placeholder
 from pcietopo.model.device import LinkEnd
 from pcietopo.model.rates import line_rate
 from pcietopo.topology.tree import Node
@@ -28,6 +28,12 @@ class PhysicalLink:
     """The most lanes that the lower end could use."""
     retimers: int = 0
     both_ends_read: bool = False
+    current_gbs: float | None = None
+
+    @cached_property
+    def lanes(self) -> int | None:
+        """As trained; or, from an input that gives only both ends' maxima, the most."""
+        return self.width or (self.top_width if self.both_ends_read else None)
 
     @cached_property
     def best_gen(self) -> int | None:
@@ -36,20 +42,25 @@ class PhysicalLink:
 
     @cached_property
     def ceiling_gbs(self) -> float | None:
-        return line_rate(self.best_gen, self.width) if self.best_gen and self.width else None
+        return line_rate(self.best_gen, self.lanes) if self.best_gen and self.lanes else None
+
+    @property
+    def rate_now(self) -> float | None:
+        return line_rate(self.gen, self.width) if self.gen and self.width else self.current_gbs
 
     @cached_property
     def label(self) -> str:
         if self.medium == "thunderbolt":
             return "Thunderbolt"
-        shape = link_shape(self.best_gen, self.width)
+        shape = link_shape(self.best_gen, self.lanes)
         return f"DMI {shape if self.ceiling_gbs else ''}".strip() if self.medium == "dmi" else shape
 
     @cached_property
     def description(self) -> str:
         if self.medium == "dmi":
             return f"the chipset's uplink ({self.label})"
-        ends = f"{self.upper} to {self.lower}" if self.upper else f"the link of {self.lower}"
+        has_port = self.upper and not is_placeholder(self.upper)
+        ends = f"{self.upper} to {self.lower}" if has_port else f"the link of {self.lower}"
         return f"{ends} ({self.label})"
 
 
@@ -63,6 +74,10 @@ def chipset_id(port: Node) -> str:
 
 def host_bridge_id(bus: str) -> str:
     return f"host:{bus}"
+
+
+def host_bridge_name(bus: str) -> str:
+    return "host bridge" if is_placeholder(bus) else f"host bridge {bus}"
 
 
 def dmi_link(port: Node) -> PhysicalLink:
@@ -102,6 +117,7 @@ def link_above(node: Node, trust_port: bool) -> PhysicalLink:
         device_width=below.max_width,
         retimers=max(above.retimers or 0, below.retimers or 0),
         both_ends_read=bool(above.max_gen and below.max_gen),
+        current_gbs=below.current_gbs or above.current_gbs,
     )
 
 

@@ -13,7 +13,7 @@ from pcietopo.model.address import bus_of, parse_address, short_address
 from pcietopo.model.assumptions import Assumptions
 from pcietopo.model.results import Gpu, GpuState, Link, Riser
 from pcietopo.model.rig import Rig
-from pcietopo.model.snapshot import NvLink, Snapshot
+from pcietopo.model.snapshot import NvLink, PeerAccess, Snapshot
 from pcietopo.topology import gpus
 from pcietopo.topology.facts import apply_assumptions, join_driver_facts
 from pcietopo.topology.host import Sockets, is_guest
@@ -89,6 +89,11 @@ class Machine:
             for address, gpu in self.driver.items()
             if gpu.nvlinks is not None and address in self.gpus
         }
+
+    @cached_property
+    def answers(self) -> dict[tuple[str, str], PeerAccess]:
+        """What the driver says of each ordered pair."""
+        return {(a, peer.peer): peer for a, gpu in self.driver.items() for peer in gpu.peers}
 
     @cached_property
     def first_on_bus(self) -> dict[str, Node]:
@@ -178,6 +183,7 @@ class Machine:
                 top_gen=link.top_gen,
                 top_width=link.top_width,
                 target_gen=link.target_gen,
+                current_gbs=link.rate_now,
             ),
             via=gpu.via if real and gpu.node.root_bus else None,
             riser=riser,

@@ -25,6 +25,8 @@ class SlotNames:
 
     def of(self, card: Node) -> str | None:
         """``card`` is the function at which the slot's link ends."""
+        if card in self._printed:
+            return self._printed[card]
         name = card.device.slot_name
         if card.parent is None or card.parent not in self._printed:
             is_usable = name and name == _stem(name) and name not in ("0", "255")
@@ -51,6 +53,11 @@ def _printed_names(nodes: Mapping[str, Node], host: Host) -> dict[Node, str]:
         node = nodes.get(slot.address) or nodes.get(f"{slot.address[:-1]}0")
         if node and node.is_port and node.address != slot.address:
             continue  # Another function of a root port is another port.
+        if node and node.root_bus is None and node.parent is None:
+            # Without the tree there is no port, and the record can only be the card's own.
+            if node.role == "endpoint" and slot.in_use and not _PLACEHOLDER.fullmatch(slot.name):
+                claims.append((node, slot.name))
+            continue
         port = node if node is None or node.is_port else node.parent
         # A switch on the card hides the GPU's true port.
         while port and port.is_chip("card"):

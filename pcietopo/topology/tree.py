@@ -10,7 +10,7 @@ from typing import Literal
 
 from pcietopo.errors import InputError
 from pcietopo.hardware.chips import Chip, find_chip
-from pcietopo.model.address import address_order, bus_of, devfn_of, short_address
+from pcietopo.model.address import address_order, bus_of, devfn_of, is_placeholder, short_address
 from pcietopo.model.device import Device
 
 Role = Literal["root-port", "upstream", "downstream", "pci-bridge", "vmd", "endpoint"]
@@ -55,7 +55,7 @@ class Node:
     @cached_property
     def position(self) -> str | None:
         """In the form that the kernel's ``pci=`` options take; no bus number below the root."""
-        if self.root_bus is None:
+        if self.root_bus is None or is_placeholder(self.root_bus):
             return None
         top, *below = reversed(self.chain)
         return "/".join([top.address, *(devfn_of(node.address) for node in below)])

@@ -20,7 +20,7 @@ from pcietopo.model.device import (
     ResizableBar,
 )
 from pcietopo.model.rates import generation_of, valid_width
-from pcietopo.sources.lspci.identity import parse_description
+from pcietopo.sources.formats.lspci.identity import parse_description
 
 _PORT_TYPES: dict[str, PortType] = {
     "Endpoint": "endpoint",

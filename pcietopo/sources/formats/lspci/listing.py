@@ -1,15 +1,16 @@
 """lspci's listing: a heading per function, then its verbose lines, its hex, or both."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from pcietopo.hardware.ids import NVIDIA
 from pcietopo.model.address import parse_address
 from pcietopo.model.device import Device
 from pcietopo.sources.config_space import decode_config, memory_bar_registers, with_dropped_bars
-from pcietopo.sources.lspci.identity import parse_class, parse_description
-from pcietopo.sources.lspci.verbose import has_extended_capabilities, parse_verbose
+from pcietopo.sources.formats.lspci.identity import parse_class, parse_description
+from pcietopo.sources.formats.lspci.verbose import has_extended_capabilities, parse_verbose
+from pcietopo.sources.limits import MOST_FUNCTIONS, refuse_over
 from pcietopo.sources.merge import fill_in
 
 _ADDRESS = r"(?:[0-9a-f]{4,8}:)?[0-9a-f]{2}:[01][0-9a-f]\.[0-7]"
@@ -20,6 +21,8 @@ _HEX_ROW = re.compile(r"([0-9a-f]{1,2}0):((?:\s+[0-9a-f]{2}){16})")
 _END_OF_OUTPUT = re.compile(r"```|--$|[$#] |\S+@\S+[$#] |\[\S+@.*][$#] ")
 _ELISION = re.compile(r"\.\.\.|\u2026|\bsnip|\btruncated\b", re.IGNORECASE)
 _LONGEST_LINE = 1000
+_LONGEST_ENTRY = 100_000
+_HEADING_MARK = re.compile(r":[01][0-9a-f]\.[0-7][ \t]")
 
 
 @dataclass
@@ -38,8 +41,8 @@ class _Entry:
         return bool(self.config) or any(line.startswith("Kernel ") for line in self.lines)
 
 
-def parse_listing(lines: Sequence[str]) -> list[Device]:
-    entries = list(_entries(lines))
+def parse_listing(text: str, name: str) -> list[Device]:
+    entries = list(_entries(text, name))
     headings = [_heading(entry) for entry in entries]
     extended_visible = any(has_extended_capabilities(entry.lines) for entry in entries)
     bridges_have_drivers = any(
@@ -58,25 +61,42 @@ def parse_listing(lines: Sequence[str]) -> list[Device]:
     return devices
 
 
-def _entries(lines: Sequence[str]) -> Iterator[_Entry]:
-    entry = None
-    # Text after the last newline is no blank line.
-    for raw in lines if lines[-1] else lines[:-1]:
+def _entries(text: str, name: str) -> Iterator[_Entry]:
+    headings = list(_heading_lines(text, name))
+    for (_, start, heading), following in zip(headings, [*headings[1:], None], strict=False):
+        address = parse_address(heading[1])
+        assert address is not None
+        entry = _Entry(address, " ".join(heading[2].split()), heading[3])
+        end = min(following[0] if following else len(text), start + _LONGEST_ENTRY)
+        # Text after the last newline is no blank line.
+        _read_body(entry, text[start:end].removesuffix("\n").split("\n")[1:])
+        yield entry
+
+
+def _heading_lines(text: str, name: str) -> Iterator[tuple[int, int, re.Match[str]]]:
+    """Where each starts and ends. They are counted before anything slow is done with them."""
+    end, addresses = 0, set()
+    while mark := _HEADING_MARK.search(text, end):
+        start = text.rfind("\n", end, mark.start()) + 1 or end
+        end = text.find("\n", mark.start()) % (len(text) + 1)
+        if heading := _HEADING.fullmatch(text[start : min(end, start + _LONGEST_LINE)].strip()):
+            addresses.add(heading[1].removeprefix("0000:"))
+            refuse_over(len(addresses), MOST_FUNCTIONS, "PCI functions", name)
+            yield start, end, heading
+
+
+def _read_body(entry: _Entry, lines: list[str]) -> None:
+    for raw in lines:
         line = raw[:_LONGEST_LINE].strip()
-        if entry and (row := _HEX_ROW.fullmatch(line)):
+        if row := _HEX_ROW.fullmatch(line):
             # After a gap, later rows would be read at the wrong offsets.
             if int(row[1], 16) == len(entry.config):
                 entry.config += bytes.fromhex("".join(row[2].split()))
-        elif heading := _HEADING.fullmatch(line):
-            address = parse_address(heading[1])
-            assert address is not None
-            entry = _Entry(address, " ".join(heading[2].split()), heading[3])
-            yield entry
         elif _END_OF_OUTPUT.match(line):
-            entry = None
-        elif entry and not line:
+            return
+        elif not line:
             entry.ended = True
-        elif entry and not entry.config:
+        elif not entry.config:
             entry.lines.append(" ".join(line.split()))
 
 

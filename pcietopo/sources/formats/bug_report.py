@@ -1,0 +1,93 @@
+"""nvidia-bug-report.log. Most of it is logs, so only the sections that matter are parsed."""
+
+import re
+from collections.abc import Callable, Iterator
+
+from pcietopo.hardware.ids import NVIDIA
+from pcietopo.model.address import parse_address, short_address
+from pcietopo.model.record import Missing
+from pcietopo.model.snapshot import DriverGpu, Host, Snapshot
+from pcietopo.sources.formats import kernel_log
+from pcietopo.sources.host import parse_cpuinfo, shows_hypervisor_flag
+from pcietopo.sources.merge import Reading, merge
+
+MARK = "NVIDIA bug report log file"
+
+_RULE = "\n" + "_" * 20
+_TOOLS = re.compile(r"(\S*/)?(lspci|nvidia-smi|dmidecode)\b")
+_NO_HANDLE = re.compile(r"device handle for GPU ?(?:\d+: )?([0-9A-Fa-f:]{7,14}\.[0-7]): (.{1,80})")
+
+
+def parse(text: str, name: str, read_tools: Callable[[str, str], list[Reading]]) -> list[Reading]:
+    tools, files, log = [], {}, ""
+    for heading, body in _sections(text):
+        if _TOOLS.match(heading):
+            tools.append(f"{heading}\n{body}")
+        elif heading.startswith("*** /proc/"):
+            files[heading[4:]] = re.sub(r"\A\*\*\* ls: .*\n", "", body).strip()
+        elif heading == "dmesg:":
+            # The other kernel logs in a report reach back to earlier boots.
+            log = body
+    output = "\n$ \n".join(tools)
+    readings = read_tools(output, name)
+    answering = {
+        gpu.address for one in readings for gpu in one.snapshot.driver_gpus if gpu.link.gen
+    }
+    refusals = {parse_address(a) or "": why.strip() for a, why in _NO_HANDLE.findall(output)}
+    lost = {address for address, why in refusals.items() if "lost" in why}
+    lost = (lost | kernel_log.fallen_gpus(log)) - answering - {""}
+    known = {gpu.address: gpu for path, body in files.items() if (gpu := _gpu(path, body))}
+    known |= {a: DriverGpu(address=a, vendor_id=NVIDIA) for a in lost - known.keys()}
+    own = Snapshot(
+        host=_host(text, files),
+        driver_gpus=tuple(g.model_copy(update={"lost": a in lost}) for a, g in known.items()),
+        missing=tuple(_gaps(text, name, refusals)),
+    )
+    devices = merge([one for one in readings if one.snapshot.devices]).devices
+    logged = Snapshot(devices=kernel_log.device_facts(log, devices))
+    return [*readings, Reading(name, own, rank=1), Reading(name, logged, rank=1)]
+
+
+def _sections(text: str) -> Iterator[tuple[str, str]]:
+    """Each one's first line, and the rest."""
+    start = text.find(_RULE)
+    while start >= 0:
+        end = text.find(_RULE, start + 1)
+        section = text[start + 1 : end if end >= 0 else None].lstrip("_").lstrip()
+        heading, _, body = section.partition("\n")
+        yield " ".join(heading[:500].split()), body
+        start = end
+
+
+def _host(text: str, files: dict[str, str]) -> Host:
+    uname = re.search(r"(?m)^\s*(?:uname:\s+)?Linux (\S+) (\d\S*)", text[:5000])
+    cpuinfo = re.sub(r"(?m)^[ \t]+", "", files.get("/proc/cpuinfo", ""))
+    return Host(
+        hostname=uname[1] if uname else None,
+        kernel=uname[2] if uname else None,
+        cmdline=files.get("/proc/cmdline", "").partition("\n")[0] or None,
+        # People cut this section short, and with it the second socket.
+        cpu=parse_cpuinfo(cpuinfo).model_copy(update={"sockets": None}),
+        guest=shows_hypervisor_flag(cpuinfo),
+    )
+
+
+def _gpu(path: str, body: str) -> DriverGpu | None:
+    """The kernel module knows a GPU's UUID even where nvidia-smi fails."""
+    place = re.search(r"/gpus/([0-9a-f:.]+)/information$", path)
+    if place is None or (address := parse_address(place[1])) is None:
+        return None
+    model = re.search(r"Model:[ \t]*(\S.*)", body)
+    uuid = re.search(r"GPU UUID:\s*(GPU-[0-9a-f-]{36})", body)
+    name = " ".join(model[1].split()) if model and "Unknown" not in model[1] else None
+    return DriverGpu(address=address, vendor_id=NVIDIA, name=name, uuid=uuid[1] if uuid else None)
+
+
+def _gaps(text: str, name: str, refusals: dict[str, str]) -> Iterator[Missing]:
+    for address, why in refusals.items():
+        yield Missing(
+            what=f"nvidia-smi's facts: it got no handle for {short_address(address)} ({why})",
+            remedy="see the report's NVRM lines, mend that GPU, and make the report again",
+        )
+    if f"End of {MARK}" not in text[-5000:]:
+        yield Missing(what=f"the end of {name}: it is cut short", remedy="give the whole report")

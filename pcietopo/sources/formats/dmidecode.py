@@ -1,0 +1,25 @@
+"""dmidecode's table of slots, and its name for the machine."""
+
+import re
+
+from pcietopo.model.address import parse_address
+from pcietopo.model.snapshot import FirmwareSlot, Host, Snapshot
+from pcietopo.sources.host import names_a_hypervisor
+
+_RECORD = re.compile(r"System (Slot )?Information[ \t]*\n((?:[ \t]*(?!Handle )\S.{0,200}\n){1,40})")
+
+
+def parse(text: str, name: str) -> Snapshot:
+    slots, product = [], None
+    for is_slot, body in _RECORD.findall(text):
+        pairs = (line.partition(":") for line in body.split("\n"))
+        fields = {key.strip(): " ".join(value.split()) for key, _, value in pairs}
+        place = fields.get("Bus Address", "")
+        address = parse_address(place) if re.search(r"\.[0-7]$", place) else None
+        if not is_slot:
+            product = " ".join(filter(None, map(fields.get, ("Manufacturer", "Product Name"))))
+        elif address and fields.get("Designation"):
+            in_use = {"In Use": True, "Available": False}.get(fields.get("Current Usage", ""))
+            slots.append(FirmwareSlot(name=fields["Designation"], address=address, in_use=in_use))
+    guest = names_a_hypervisor(product) or None
+    return Snapshot(host=Host(product=product or None, slots=tuple(slots) or None, guest=guest))

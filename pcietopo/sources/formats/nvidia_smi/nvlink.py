@@ -1,0 +1,69 @@
+"""``nvidia-smi nvlink``: ``--status`` has each link's rate, ``--remotelinkinfo`` its far end."""
+
+import re
+from collections import defaultdict
+from typing import Any
+
+from pcietopo.hardware.ids import NVIDIA
+from pcietopo.model.address import gpu_placeholder, parse_address
+from pcietopo.model.snapshot import DriverGpu, NvLink, Snapshot
+from pcietopo.sources.limits import MOST_GPUS, refuse_over
+
+_LINE = re.compile(
+    r"GPU (?P<gpu>\d{1,5}): (?P<name>.{1,100}?) \(UUID: (?P<uuid>[\w-]{1,60})\)"
+    r"|Link (?P<link>\d\d?): +(?:(?P<gbs>\d{1,3}(?:\.\d{1,6})?) GB/s|(?P<off><inactive>)"
+    r"|Remote Device (?P<remote>[0-9A-Fa-f:.]{7,18}): Link)"
+    r"|(?P<none>all links are inActive|does not have or support Nvlink)"
+)
+
+
+def parse_nvlink(text: str, name: str) -> Snapshot:
+    gpus: dict[int, dict[str, Any]] = {}
+    links: dict[int, defaultdict[int, dict[str, Any]]] = {}
+    index, last_end = None, 0
+    for line in _LINE.finditer(text):
+        last_end = line.end()
+        if line["gpu"]:
+            index = int(line["gpu"])
+            refuse_over(index + 1, MOST_GPUS, "GPUs", name)
+            gpus[index] = {"name": line["name"], "uuid": line["uuid"]}
+        elif index is not None:
+            of_gpu = links.setdefault(index, defaultdict(dict))
+            if line["link"]:
+                of_gpu[int(line["link"])] |= _link_facts(line)
+    # A list that ends with the file, and is shorter than its neighbours', was cut.
+    counts = [len(found) for found in links.values()]
+    if (
+        index in links
+        and not text[last_end:].strip("\n\t Link0123456789:.")
+        and counts[-1] < max(counts)
+    ):
+        del links[index]
+    return Snapshot(
+        driver_gpus=tuple(
+            DriverGpu(
+                address=gpu_placeholder(number),
+                vendor_id=NVIDIA,
+                index=number,
+                nvlinks=_nvlinks(links.get(number)),
+                **facts,
+            )
+            for number, facts in gpus.items()
+        )
+    )
+
+
+def _link_facts(line: re.Match[str]) -> dict[str, Any]:
+    if line["remote"]:
+        return {"active": True, "remote": parse_address(line["remote"]), "remote_unread": None}
+    if line["off"]:
+        return {"active": False}
+    return {"active": True, "speed_mbs": round(float(line["gbs"]) * 1000) or None}
+
+
+def _nvlinks(links: dict[int, dict[str, Any]] | None) -> tuple[NvLink, ...] | None:
+    if links is None:
+        return None
+    return tuple(
+        NvLink.model_validate({"index": n, "remote_unread": True} | links[n]) for n in sorted(links)
+    )

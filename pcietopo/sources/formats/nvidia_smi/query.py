@@ -1,0 +1,138 @@
+"""``nvidia-smi -q``, as text and as XML."""
+
+import re
+from collections.abc import Mapping
+
+from pcietopo.hardware.ids import NVIDIA
+from pcietopo.model.address import parse_address
+from pcietopo.model.device import LinkEnd
+from pcietopo.model.rates import valid_generation, valid_width
+from pcietopo.model.record import Missing
+from pcietopo.model.snapshot import DriverGpu, Host, Snapshot
+from pcietopo.sources.formats.xml import find_document
+from pcietopo.sources.limits import MOST_GPUS, refuse_over
+
+# Each fact: its heading and key in the text, and its path in the XML.
+_FACTS = {
+    "name": (None, "Product Name", "product_name"),
+    "uuid": (None, "GPU UUID", "uuid"),
+    "ids": (None, "Device Id", "pci/pci_device_id"),
+    "mode": (None, "Virtualization Mode", "gpu_virtualization_mode/virtualization_mode"),
+    "state": (None, "Performance State", "performance_state"),
+    "replays": (None, "Replays Since Reset", "pci/replay_counter"),
+    "gen": ("PCIe Generation", "Current", ".//current_link_gen"),
+    "max_gen": ("PCIe Generation", "Max", ".//max_link_gen"),
+    "supported_gen": ("PCIe Generation", "Device Max", ".//max_device_link_gen"),
+    "width": ("Link Width", "Current", ".//current_link_width"),
+    "max_width": ("Link Width", "Max", ".//max_link_width"),
+    "memory": ("FB Memory Usage", "Total", "fb_memory_usage/total"),
+    "bar1": ("BAR1 Memory Usage", "Total", "bar1_memory_usage/total"),
+}
+_BY_KEY = {(heading, key.lower()): fact for fact, (heading, key, _) in _FACTS.items()}
+_GPU_LINE = re.compile(r"GPU[ \t]+([0-9A-Fa-f]{4,8}:[0-9A-Fa-f]{2}:[0-9A-Fa-f]{2}\.[0-7])[ \t]*\n")
+_LONGEST_ENTRY = 100_000
+
+Facts = Mapping[str, str | None]
+
+
+def parse_query(text: str, name: str) -> Snapshot:
+    starts = list(_GPU_LINE.finditer(text))
+    refuse_over(len({start[1] for start in starts}), MOST_GPUS, "GPUs", name)
+    listed: dict[str, Facts] = {}
+    for start, following in zip(starts, [*starts[1:], None], strict=False):
+        end = min(following.start() if following else len(text), start.end() + _LONGEST_ENTRY)
+        if start[1] not in listed and (facts := _entry(text[start.end() : end])):
+            listed[start[1]] = facts
+    header = {
+        key: re.search(rf"{key}\s+: (\S+)\s", text) for key in ("Attached GPUs", "Driver Version")
+    }
+    attached, version = (found[1] if found else None for found in header.values())
+    return _snapshot(listed, attached, version, name) if listed else Snapshot()
+
+
+def _entry(text: str) -> Facts:
+    """Headings, not indentation, tell one ``Max`` from another."""
+    facts: dict[str, str] = {}
+    heading = None
+    # The last line may have been cut inside a number.
+    for line in text.split("\n")[:-1]:
+        key, colon, value = (" ".join(part.split()) for part in line.partition(":"))
+        if not colon:
+            heading = key or heading
+            continue
+        fact = _BY_KEY.get((heading, key.lower())) or _BY_KEY.get((None, key.lower()))
+        # A MIG device has a table of memory too, which comes before the card's.
+        if fact and (fact in ("memory", "bar1") or fact not in facts):
+            facts[fact] = value
+    return facts
+
+
+def parse_query_xml(text: str, name: str) -> Snapshot:
+    document = find_document(text, "nvidia_smi_log", name)
+    if document is None:
+        return Snapshot()
+    root = document.root
+    refuse_over(len(root.findall("gpu")), MOST_GPUS, "GPUs", name)
+    listed: dict[str, Facts] = {
+        gpu.get("id", ""): {fact: gpu.findtext(path) for fact, (*_, path) in _FACTS.items()}
+        for gpu in root.findall("gpu")
+    }
+    snapshot = _snapshot(
+        listed, root.findtext("attached_gpus"), root.findtext("driver_version"), name
+    )
+    return snapshot.model_copy(update={"missing": snapshot.missing or document.missing})
+
+
+def _snapshot(
+    listed: dict[str, Facts], attached: str | None, version: str | None, name: str
+) -> Snapshot:
+    # With -i it lists only some, and their order is then not their numbers.
+    is_whole = attached == str(len(listed))
+    gpus = tuple(
+        _gpu(address, facts, index if is_whole else None)
+        for index, (bus_id, facts) in enumerate(listed.items())
+        if (address := parse_address(bus_id))
+    )
+    modes = {(facts.get("mode") or "").lower() for facts in listed.values()}
+    gap = Missing(
+        what=f"some GPUs: {name} describes {len(listed)} of {attached}",
+        remedy="give the whole output of `nvidia-smi -q`",
+    )
+    return Snapshot(
+        host=Host(guest=bool(modes & {"pass-through", "vgpu"}) or None),
+        driver_version=version,
+        driver_gpus=gpus,
+        missing=(gap,) if attached and not is_whole else (),
+    )
+
+
+def _gpu(address: str, facts: Facts, index: int | None) -> DriverGpu:
+    def find(fact: str, pattern: str) -> str | None:
+        match = re.fullmatch(pattern, (facts.get(fact) or "").strip())
+        return match[1] if match else None
+
+    def number(fact: str, pattern: str = r"([0-9]{1,12})x?", scale: int = 1) -> int | None:
+        digits = find(fact, pattern)
+        return None if digits is None else int(digits) * scale
+
+    device_id = find("ids", "(?:0x)?([0-9A-F]{4})10DE")
+    return DriverGpu(
+        address=address,
+        vendor_id=NVIDIA,
+        device_id=device_id.lower() if device_id else None,
+        index=index,
+        name=find("name", r"(?!N/A|Unknown|GPU is lost|GPU requires)(.+)"),
+        uuid=find("uuid", r"(GPU-[0-9a-f-]{36})"),
+        lost="GPU is lost" in facts.values(),
+        performance_state=number("state", r"P([0-9]{1,2})"),
+        link=LinkEnd(
+            gen=valid_generation(number("gen")),
+            width=valid_width(number("width")),
+            max_gen=valid_generation(number("max_gen")),
+            max_width=valid_width(number("max_width")),
+            supported_gen=valid_generation(number("supported_gen")),
+        ),
+        pcie_replays=number("replays"),
+        bar1_bytes=number("bar1", r"([0-9]{1,12}) MiB", 1 << 20),
+        memory_bytes=number("memory", r"([0-9]{1,12}) MiB", 1 << 20),
+    )

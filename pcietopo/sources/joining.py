@@ -1,0 +1,181 @@
+"""Fitting inputs to each other before they merge, and refusing those of another machine."""
+
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+
+from pcietopo.hardware.classes import is_gpu
+from pcietopo.hardware.gpu_models import find_nvidia_chip, is_other_model
+from pcietopo.hardware.ids import NVIDIA
+from pcietopo.model.address import address_order, is_placeholder, short_address
+from pcietopo.model.device import Device, LinkEnd
+from pcietopo.model.record import Missing
+from pcietopo.model.snapshot import DriverGpu, Snapshot
+from pcietopo.sources.bus_numbers import place_by_bus_numbers
+from pcietopo.sources.live import PASSTHROUGH_DRIVERS
+from pcietopo.sources.merge import Reading, different_machines, merge
+
+
+def join(readings: Sequence[Reading]) -> Snapshot:
+    numbered = [one for one in readings if _is_numbered(one.snapshot)]
+    addressed = _without_sketches([one for one in readings if not _is_numbered(one.snapshot)])
+    for one, other in combinations(addressed, 2):
+        _refuse_strangers(one, other)
+    known = merge(addressed)
+    if _gpus(known):
+        return merge(
+            [*addressed, *(_with_addresses(one, known, addressed[0].name) for one in numbered)]
+        )
+    for one, other in combinations(numbered, 2):
+        counts = [len(reading.snapshot.driver_gpus) for reading in (one, other)]
+        if one.name != other.name and counts[0] != counts[1]:
+            raise different_machines(
+                one.name, other.name, f"there are {counts[0]} GPUs", str(counts[1])
+            )
+    if numbered and (full := next((one for one in addressed if one.snapshot.devices), None)):
+        raise different_machines(full.name, numbered[0].name, "there is no GPU", "some")
+    return merge([*addressed, *map(_self_addressed, numbered)])
+
+
+def _is_numbered(snapshot: Snapshot) -> bool:
+    return any(is_placeholder(gpu.address) for gpu in snapshot.driver_gpus)
+
+
+def _gpus(snapshot: Snapshot) -> dict[str, str | None]:
+    """Their vendors, by address."""
+    found = {gpu.address: gpu.vendor_id for gpu in snapshot.driver_gpus}
+    return found | {d.address: d.vendor_id for d in snapshot.devices if is_gpu(d)}
+
+
+def _without_sketches(readings: list[Reading]) -> list[Reading]:
+    """NCCL's tree has no ports, and perhaps invented switches. It gives way to any other."""
+    sketches = [
+        one for one in readings if any(is_placeholder(d.address) for d in one.snapshot.devices)
+    ]
+    others = [one for one in readings if one not in sketches]
+    has_tree = any(d.parent or d.secondary_bus for one in others for d in one.snapshot.devices)
+    kept = [] if has_tree else sketches[:1]
+    flattened = []
+    for one in sketches[len(kept) :]:
+        # Its links are maxima, which must not pass for what a port or card reported.
+        loose = {"parent": None, "on_root_bus": None, "link": LinkEnd()}
+        cards = tuple(d.model_copy(update=loose) for d in one.snapshot.devices if not d.is_bridge)
+        flattened.append(one._replace(snapshot=one.snapshot.model_copy(update={"devices": cards})))
+    return [*others, *kept, *flattened]
+
+
+def _refuse_strangers(one: Reading, other: Reading) -> None:
+    """Merging refuses two devices at one address. This is for inputs that have none in common."""
+    if one.name == other.name:
+        return
+    hosts = [reading.snapshot.host.hostname for reading in (one, other)]
+    names = [host.partition(".")[0] for host in hosts if host and host != "redacted"]
+    if len(set(names)) > 1:
+        raise different_machines(one.name, other.name, f"the host is {names[0]}", names[1])
+    ours, theirs = _gpus(one.snapshot), _gpus(other.snapshot)
+    for whole, found, lacking in ((one, ours, theirs), (other, theirs, ours)):
+        # A listing that starts at the root's first function was not filtered down to one card.
+        addresses = {device.address for device in whole.snapshot.devices}
+        lists_all = "0000:00:00.0" in addresses and len(addresses) > 1
+        vendors = {gpu.vendor_id for gpu in whole.snapshot.driver_gpus if gpu.index is not None}
+        due = [a for a, vendor in lacking.items() if lists_all or vendor in vendors]
+        if due and not (addresses | found.keys()) & lacking.keys():
+            place = short_address(due[0])
+            first = f"there is {'no' if whole is one else 'a'} GPU at {place}"
+            raise different_machines(one.name, other.name, first, "one" if whole is one else "none")
+
+
+def _self_addressed(reading: Reading) -> Reading:
+    """Two GPUs whose links all end at one address each are each other's far end."""
+    linked = [
+        gpu for gpu in reading.snapshot.driver_gpus if any(k.active for k in gpu.nvlinks or ())
+    ]
+    remotes = [{link.remote for link in gpu.nvlinks or () if link.active} for gpu in linked]
+    if len(linked) != 2 or any(len(found) != 1 for found in remotes) or remotes[0] == remotes[1]:
+        return reading
+    gpus = {gpu.address: gpu for gpu in reading.snapshot.driver_gpus}
+    for gpu, other in (linked, linked[::-1]):
+        links = (k.model_copy(update={"remote": other.address}) for k in gpu.nvlinks or ())
+        gpus[gpu.address] = gpu.model_copy(update={"nvlinks": tuple(links)})
+    return reading._replace(
+        snapshot=reading.snapshot.model_copy(update={"driver_gpus": tuple(gpus.values())})
+    )
+
+
+def _with_addresses(reading: Reading, known: Snapshot, known_name: str) -> Reading:
+    """By UUID, else by the driver's number. nvidia-smi numbers GPUs in PCI address order."""
+    listed, devices = reading.snapshot.driver_gpus, {d.address: d for d in known.devices}
+    drivers = {gpu.address: gpu for gpu in known.driver_gpus if gpu.vendor_id == NVIDIA}
+    candidates = [
+        address
+        for address, vendor in sorted(_gpus(known).items(), key=lambda item: address_order(item[0]))
+        if vendor == NVIDIA and (address not in devices or _is_driven(devices[address]))
+    ]
+    by_uuid = {gpu.uuid: address for address, gpu in drivers.items() if gpu.uuid}
+    by_index: dict[int | None, str] = {
+        gpu.index: address for address, gpu in drivers.items() if gpu.index is not None
+    }
+    if len(listed) == len(candidates) and len(by_index) != len(listed):
+        by_index = dict(enumerate(candidates))
+    elif len(listed) != len(candidates):
+        by_index = {}
+    places = {gpu.address: by_uuid.get(gpu.uuid or "") or by_index.get(gpu.index) for gpu in listed}
+    found = {old: new for old, new in places.items() if new}
+    if len(set(found.values())) == len(listed):
+        gpus = tuple(_moved(gpu, found) for gpu in listed)
+        objection = next(_objections(gpus, known), None)
+    else:
+        objection = f"there are {len(candidates)} NVIDIA GPUs", str(len(listed))
+    if objection is None:
+        return reading._replace(snapshot=reading.snapshot.model_copy(update={"driver_gpus": gpus}))
+    if reading.name != known_name:
+        raise different_machines(known_name, reading.name, *objection)
+    gap = Missing(
+        what=f"which GPUs nvidia-smi means in {reading.name}: {objection[0]} in one place and "
+        f"{objection[1]} in another",
+        remedy="add the output of `nvidia-smi -q`, with every GPU working",
+    )
+    return reading._replace(snapshot=Snapshot(missing=(gap,)))
+
+
+def _is_driven(device: Device) -> bool:
+    return not device.virtual_function and device.driver not in (*PASSTHROUGH_DRIVERS, "nouveau")
+
+
+def _moved(gpu: DriverGpu, places: dict[str, str]) -> DriverGpu:
+    peers = tuple(p.model_copy(update={"peer": places.get(p.peer, p.peer)}) for p in gpu.peers)
+    links = gpu.nvlinks and tuple(
+        k.model_copy(update={"remote": places.get(k.remote or "", k.remote)}) for k in gpu.nvlinks
+    )
+    return gpu.model_copy(update={"address": places[gpu.address], "peers": peers, "nvlinks": links})
+
+
+def _objections(gpus: Sequence[DriverGpu], known: Snapshot) -> Iterator[tuple[str, str]]:
+    """What the known machine says, and what nvidia-smi says instead."""
+    devices = {device.address: device for device in place_by_bus_numbers(known.devices)}
+    tops = {gpu.address: _root_port(gpu.address, devices) for gpu in gpus}
+    for gpu in (gpu for gpu in gpus if gpu.address in devices):
+        device, short = devices[gpu.address], short_address(gpu.address)
+        if (
+            gpu.name
+            and device.name
+            and "[" in device.name
+            and is_other_model(device.name, gpu.name)
+        ):
+            yield f"{short} is a {device.name}", f"a {gpu.name}"
+        chip = find_nvidia_chip(device)
+        for peer in (peer for peer in gpu.peers if peer.smi_label):
+            label, ends = peer.smi_label or "", (tops[gpu.address], tops.get(peer.peer))
+            pair = f"{short} and {short_address(peer.peer)}"
+            if label.startswith("NV") and chip and not chip.nvlink_gbs:
+                yield f"{short} has no NVLink", label
+            if all(ends) and label in (("NODE", "SYS") if ends[0] == ends[1] else ("PIX", "PXB")):
+                yield f"{pair} share {'a' if ends[0] == ends[1] else 'no'} switch", f"are {label}"
+
+
+def _root_port(address: str, devices: dict[str, Device]) -> str | None:
+    device = devices.get(address)
+    for _ in range(64):
+        if device is None or device.on_root_bus:
+            break
+        device = devices.get(device.parent or "")
+    return device.address if device and device.on_root_bus else None
