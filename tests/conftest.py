@@ -4,9 +4,11 @@ from functools import cache
 import pytest
 
 import pcietopo
+from fixtures import outputs
 from fixtures.builder import rig
 from pcietopo.measure.probe import driver
 from tests import stand_ins
+from tests.support import lspci
 
 
 @pytest.fixture
@@ -62,3 +64,31 @@ def bench(stand_in, new_path, monkeypatch):
 def short_deadlines(monkeypatch):
     monkeypatch.setattr(driver, "COPY_DEADLINE_S", 1.5)
     monkeypatch.setattr(driver, "_MOST_SLOWDOWN", 0)
+
+
+@pytest.fixture(scope="session")
+def sample_tree(tmp_path_factory):
+    return outputs.machine().write(tmp_path_factory.mktemp("sample"))
+
+
+@pytest.fixture(scope="session")
+def samples(sample_tree):
+    """One machine in every text format."""
+    listing = lspci(sample_tree, "-Dvvvnnxxxx")
+    return {
+        "lspci": listing,
+        "lspci text": lspci(sample_tree, "-vvvnn"),
+        "lspci tree": lspci(sample_tree, "-tvnn"),
+        "lspci plain": lspci(sample_tree, "-nn"),
+        "lspci -mm": lspci(sample_tree, "-mmnn"),
+        "lspci -vmm": lspci(sample_tree, "-vmmnn"),
+        "topo -m": outputs.TOPO_M,
+        "topo -p2p": outputs.TOPO_P2P,
+        "nvlink": outputs.NVLINK,
+        "-q": outputs.QUERY,
+        "-q -x": outputs.QUERY_XML,
+        "hwloc": outputs.HWLOC,
+        "nccl": outputs.NCCL,
+        "dmidecode": listing + outputs.DMIDECODE,
+        "bug report": outputs.bug_report(listing, **{"nvlink --status": outputs.NVLINK}),
+    }

@@ -98,3 +98,13 @@ def faults(topo, report):
 
 def unchecked(report):
     return {one.rule: one.reason for one in report.unchecked}
+
+
+def use_everything(topo):
+    """Every use of a machine that needs no hardware."""
+    pairs = pcietopo.predict_all(topo)
+    pcietopo.show(topo)
+    pcietopo.to_dot(topo)
+    pcietopo.check(topo)
+    pcietopo.Snapshot.model_validate_json(topo.snapshot.model_dump_json())
+    return pairs

@@ -220,9 +220,9 @@ def test_bad_usage_gets_one_message_and_exit_2(arguments, said):
     ("content", "said"),
     [
         (b"", "empty"),
-        (bytes(range(256)), "neither lspci"),
+        (bytes(range(256)), "binary"),
         (b"\x1f\x8b\x08broken", "damaged gzip"),
-        (b" |    +-02.0-[2b]----00.0  NVIDIA Corporation GA100", "part of an lspci tree"),
+        (b"Dear support, my GPU0 is slow.", "not a snapshot, nor"),
     ],
 )
 def test_bad_input_names_the_file_and_the_cause(saved, content, said):

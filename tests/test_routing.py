@@ -341,8 +341,9 @@ def with_nvlinks(topo, link, status=None):
 @pytest.mark.parametrize(
     ("ids", "link", "status", "route"),
     [
-        (RTX_A6000, {"remote": None}, None, "via-cpu"),
-        (RTX_A6000, {"remote_kind": "gpu"}, None, "via-cpu"),
+        # With two cards, an active link has nowhere else to end.
+        (RTX_A6000, {"remote": None}, None, "nvlink"),
+        (RTX_A6000, {"remote_kind": "gpu"}, None, "nvlink"),
         (RTX_A6000, {"remote_kind": "gpu"}, "ok", "nvlink"),
         (RTX_A6000, None, "ok", "nvlink"),
         (H100_SXM, {"remote": None}, None, "nvlink"),

@@ -116,6 +116,8 @@ _EMULATED = (
     Ids("80ee", "0000-ffff", "."),
     Ids("1414", "008e 5353", "Basic Render|Hyper-V"),
     Ids("1234", "1111"),
+    # hwloc leaves host bridges out, but keeps this chipset of 1997.
+    Ids(INTEL, "7000 7010 7110-7113", "PIIX"),
     Ids(INTEL, "1237 7190 7192 29c0 0d57", "440FX|440BX|82G33/G31/P35/P31 Express DRAM"),
 )
 WSL_GPU = Ids("1414", "008e", "Basic Render")

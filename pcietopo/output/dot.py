@@ -105,7 +105,7 @@ class _Drawing:
             for child in children:
                 self.add(cluster, child)
                 edges.append((f"p{number}" if port else "in", child))
-        cluster.node(_name(item.node), _table(rows), tooltip=item.node)
+        cluster.node(_name(item.node), _table(rows), tooltip=item.address or None)
         for row, child in edges:
             tail, head = f"{_name(item.node)}:{row}:e", f"{_name(child.node)}:in:w"
             cluster.edge(tail, head, **self._link_style(child))

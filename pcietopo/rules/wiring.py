@@ -143,11 +143,10 @@ def cross_numa(case: Case) -> Wired:
 @WIRING.rule
 def root_complex(case: Case) -> Wired:
     """No shared switch: the root complex forwards the packet, whatever ACS says."""
-    return Answer(
-        "root-complex",
-        f"They share no switch, so writes cross the CPU's root complex from {case.src_turn.short} "
-        f"to {case.dst_turn.short}.",
-    )
+    src, dst = case.src_turn, case.dst_turn
+    ports = "" if is_placeholder(src.address) else f" from {src.short} to {dst.short}"
+    message = f"They share no switch, so writes cross the CPU's root complex{ports}."
+    return Answer("root-complex", message)
 
 
 def read_route(case: Case, write_route: PcieRoute) -> PcieRoute:

@@ -36,8 +36,11 @@ def read_inputs(paths: Sequence[PathLike]) -> Snapshot:
     names = " and ".join(map(display_name, paths))
     try:
         readings = [reading for path in paths for reading in _read_one(path)]
-        # Among equals, the order of the arguments decides.
-        snapshot = join([one._replace(rank=max(one.rank, 0)) for one in readings])
+        if [reading.rank for reading in readings] == [_STORED]:
+            snapshot = readings[0].snapshot
+        else:
+            # Among equals, the order of the arguments decides.
+            snapshot = join([one._replace(rank=max(one.rank, 0)) for one in readings])
     except (MemoryError, RecursionError) as error:
         raise InputError(
             f"{names}: too large or too deep. Cut it down to the part needed."

@@ -54,7 +54,9 @@ def merge(readings: Sequence[Reading]) -> Snapshot:
 
     def compare(name: str, record: Device | DriverGpu) -> None:
         for earlier_name, earlier in seen[record.address][:8]:
-            _refuse_other_machine(earlier, earlier_name, record, name)
+            # One machine's driver and bus can differ: a vGPU has the id of its host's card.
+            if earlier_name != name or type(earlier) is type(record):
+                _refuse_other_machine(earlier, earlier_name, record, name)
             for fact in _disputed(earlier, record, in_one_file=earlier_name == name):
                 disputes[fact, earlier_name, name].append(short_address(record.address))
         seen[record.address].append((name, record))

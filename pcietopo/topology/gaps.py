@@ -189,9 +189,13 @@ def _driver(machine: Machine) -> Iterator[Missing]:
     if len(machine.gpus) < 2 or machine.assumptions.choice("p2p"):
         return
     if not explained and any(device.vendor_id == NVIDIA for device in silent):
+        labelled = any(answer.smi_label for answer in machine.answers.values())
+        commands = (
+            "`nvidia-smi topo -p2p w`" if labelled else "`nvidia-smi topo -m` and `topo -p2p w`"
+        )
         yield Missing(
-            what=f"{DRIVER_GAP} and NVLink",
-            remedy="add `nvidia-smi topo -m` and `topo -p2p w`, or give --assume p2p=on or off",
+            what=DRIVER_GAP if labelled else f"{DRIVER_GAP} and NVLink",
+            remedy=f"add {commands}, or give --assume p2p=on or off",
         )
     if any(device.vendor_id != NVIDIA for device in silent):
         yield Missing(

@@ -49,6 +49,8 @@ def device_name(device: Device, driver: DriverGpu | None = None) -> str:
         name = "NVSwitch"
     if name is None and device.device_id is None and brand and is_gpu(device):
         return f"{brand} GPU"
+    if name is None and device.is_bridge and device.vendor_id is None and not device.vendor_name:
+        return "(model unknown)"
     if name is None:
         return f"{brand or device.vendor_name or 'device'} {device.ids}".removesuffix(" ????:????")
     name = product_name(name) if is_gpu(device) else name

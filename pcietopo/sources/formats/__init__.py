@@ -14,7 +14,7 @@ from pcietopo.sources.text import tidy
 @dataclass(frozen=True)
 class Format:
     marks: tuple[str | re.Pattern[str], ...]
-    """One of these is in any file worth parsing. They are quick to find, and survive a paste."""
+    """One of these is in any file worth parsing. They are quick to find."""
     parse: Callable[[str, str], Snapshot]
     """Takes the text and its name. Returns an empty snapshot where it finds nothing."""
     rank: int = 0
@@ -37,9 +37,10 @@ FORMATS = (
 
 
 def read_formats(text: str, name: str) -> list[Reading]:
+    text = tidy(text)
     if bug_report.MARK in text:
-        return bug_report.parse(tidy(text), name, _read_each)
-    return _read_each(tidy(text), name) if any(f.may_be_in(text) for f in FORMATS) else []
+        return bug_report.parse(text, name, _read_each)
+    return _read_each(text, name)
 
 
 def _read_each(text: str, name: str) -> list[Reading]:

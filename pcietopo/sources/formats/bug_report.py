@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from itertools import chain, pairwise
 
 from pcietopo.hardware.ids import NVIDIA
 from pcietopo.model.address import parse_address, short_address
@@ -13,7 +14,7 @@ from pcietopo.sources.merge import Reading, merge
 
 MARK = "NVIDIA bug report log file"
 
-_RULE = "\n" + "_" * 20
+_RULE = re.compile("_" * 20 + "_*")
 _TOOLS = re.compile(r"(\S*/)?(lspci|nvidia-smi|dmidecode)\b")
 _NO_HANDLE = re.compile(r"device handle for GPU ?(?:\d+: )?([0-9A-Fa-f:]{7,14}\.[0-7]): (.{1,80})")
 
@@ -24,7 +25,7 @@ def parse(text: str, name: str, read_tools: Callable[[str, str], list[Reading]])
         if _TOOLS.match(heading):
             tools.append(f"{heading}\n{body}")
         elif heading.startswith("*** /proc/"):
-            files[heading[4:]] = re.sub(r"\A\*\*\* ls: .*\n", "", body).strip()
+            files[heading[4:]] = re.sub(r"\A\s*\*\*\* ls: .*\n", "", body).strip()
         elif heading == "dmesg:":
             # The other kernel logs in a report reach back to earlier boots.
             log = body
@@ -50,13 +51,10 @@ def parse(text: str, name: str, read_tools: Callable[[str, str], list[Reading]])
 
 def _sections(text: str) -> Iterator[tuple[str, str]]:
     """Each one's first line, and the rest."""
-    start = text.find(_RULE)
-    while start >= 0:
-        end = text.find(_RULE, start + 1)
-        section = text[start + 1 : end if end >= 0 else None].lstrip("_").lstrip()
-        heading, _, body = section.partition("\n")
+    for rule, following in pairwise(chain(_RULE.finditer(text), [None])):
+        section = text[rule.end() if rule else 0 : following.start() if following else None]
+        heading, _, body = section.lstrip().partition("\n")
         yield " ".join(heading[:500].split()), body
-        start = end
 
 
 def _host(text: str, files: dict[str, str]) -> Host:

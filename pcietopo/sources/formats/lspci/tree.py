@@ -17,6 +17,7 @@ _ITEM = re.compile(
     # Old releases print the domain in a bridge's range too.
     r"(?:-\[(?:[0-9a-f]{4,8}:)?(?P<secondary>[0-9a-f]{2})(?:-(?P<last>[0-9a-f]{2}))?])?"
 )
+_OTHER_DOMAIN = re.compile(r"\[(?!0000:)[0-9a-f]{4,8}:[0-9a-f]{2}[]-]")
 _LONGEST_LINE = 4000
 
 
@@ -35,7 +36,7 @@ def parse_tree(text: str, name: str) -> Iterator[Device]:
     """A function whose bus is not known for sure, as in a tree cut by grep, is left out."""
     blocks = list(_blocks(text, name))
     # grep can drop the lines that name the root buses. Most machines have one domain.
-    has_domains = any(re.search(r"\[(?!0000:)[0-9a-f]{4,8}:", line) for b in blocks for line in b)
+    has_domains = any(_OTHER_DOMAIN.search(line) for block in blocks for line in block)
     for block in blocks:
         branches: list[_Branch] = []
         for line in _realigned(block):

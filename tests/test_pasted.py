@@ -1,0 +1,91 @@
+"""Files as people paste and save them give the clean file's result."""
+
+import gzip
+import re
+
+import pytest
+
+import pcietopo
+from tests.support import gaps, shared
+
+
+def each_line(change):
+    return lambda text: "".join(change(line) + "\n" for line in text.splitlines())
+
+
+def warned(text):
+    middle = len(text) // 2
+    warning = "pcilib: sysfs_read_vpd: read failed: Input/output error\n"
+    return text[:middle] + warning + text[middle:]
+
+
+CHANGES = {
+    "CRLF": lambda text: text.replace("\n", "\r\n"),
+    "BOM": lambda text: text.encode("utf-8-sig"),
+    "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16 with no BOM": lambda text: text.encode("utf-16-le"),
+    "Latin-1": lambda text: f"Grüße, voilà:\n{text}".encode("latin-1", "replace"),
+    "tabs as spaces": lambda text: text.expandtabs(8),
+    "tabs as one space": lambda text: text.replace("\t", " "),
+    "no-break spaces": lambda text: text.expandtabs(4).replace(" ", "\xa0"),
+    "indentation lost": each_line(str.lstrip),
+    "indented": each_line(lambda line: f"    {line}"),
+    "ends trimmed": each_line(str.rstrip),
+    "colours": each_line(lambda line: f"\x1b[01;31m\x1b[K{line}\x1b[m"),
+    "quoted": each_line(lambda line: f"> {line}"),
+    "quoted twice": each_line(lambda line: f">> {line}".rstrip()),
+    "fenced": lambda text: f"My GPUs are slow:\n\n```\nme@box:~$ sudo it\n{text}```\nAny idea?",
+    "pcilib": warned,
+    "gzip": lambda text: gzip.compress(text.encode(), 1),
+}
+PUBLIC = [
+    "machines/bug-report/msi-b550m*",
+    "machines/bug-report/asus-x299-sage-2x*",
+    "machines/hwloc/dell-xe8640*",
+    "machines/nccl/8x-h800*",
+    "machines/nvidia-smi/8x-rtx4090.q.txt",
+    "machines/nvidia-smi/*topo-m.txt",
+    "machines/lspci/mining/b75-8x-rtx3070.mm.txt",
+    "measurements/ada6000x4-genoa.lspci-tv.txt",
+]
+
+
+def facts(path):
+    snapshot = pcietopo.load(path).snapshot
+    text = snapshot.model_dump_json().replace(str(path), "FILE")
+    return re.sub(" +", " ", text)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_every_format(samples, saved, change):
+    differing = [
+        name
+        for name, text in samples.items()
+        if facts(saved(CHANGES[change](text))) != facts(saved(text))
+    ]
+    assert differing == []
+
+
+@pytest.mark.parametrize("pattern", PUBLIC)
+def test_public_files(saved, pattern):
+    data = shared(pattern).read_bytes()
+    text = (gzip.decompress(data) if pattern.count("bug-report") else data).decode(errors="ignore")
+    clean = facts(saved(text))
+    changes = ["CRLF", "no-break spaces", "indentation lost", "quoted", "fenced"]
+    assert [name for name in changes if facts(saved(CHANGES[name](text))) != clean] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "said"),
+    [
+        ("hwloc", "<distances2", "cut short"),
+        ("nccl", '<pci busid="0000:05', "cut short"),
+        ("-q", "GPU 00000000:05", "2 of 3"),
+        ("-q -x", '<gpu id="00000000:05', "2 of 3"),
+        ("topo -m", "GPU2\tPHB", "some rows"),
+        ("bug report", "dmesg:", "cut short"),
+    ],
+)
+def test_a_cut_file_gives_what_it_can_and_says_so(samples, saved, name, before, said):
+    topo = pcietopo.load(saved(samples[name].partition(before)[0]))
+    assert (len(topo.gpus) >= 2, said in gaps(topo)) == (True, True)
