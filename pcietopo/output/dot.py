@@ -8,6 +8,7 @@ from itertools import groupby
 import graphviz
 import networkx as nx
 
+from pcietopo.model.address import is_placeholder
 from pcietopo.output import words
 from pcietopo.output.escape import printable
 from pcietopo.output.outline import CHIP_KINDS, Item, outline
@@ -105,7 +106,8 @@ class _Drawing:
             for child in children:
                 self.add(cluster, child)
                 edges.append((f"p{number}" if port else "in", child))
-        cluster.node(_name(item.node), _table(rows), tooltip=item.address or None)
+        tooltip = None if is_placeholder(item.node) else item.node
+        cluster.node(_name(item.node), _table(rows), tooltip=tooltip)
         for row, child in edges:
             tail, head = f"{_name(item.node)}:{row}:e", f"{_name(child.node)}:in:w"
             cluster.edge(tail, head, **self._link_style(child))
