@@ -26,7 +26,7 @@ from pcietopo.model.results import (
 )
 from pcietopo.model.snapshot import Snapshot
 from pcietopo.output.exports import EXPORTS
-from pcietopo.plan.diff import find_changes
+from pcietopo.plan.diff import compare
 from pcietopo.plan.fix import plan_fix
 from pcietopo.rules.case import Case
 from pcietopo.rules.hops import trace
@@ -261,7 +261,7 @@ def diff(old: Topology, new: Topology) -> DiffReport:
         for gap in gaps
     ]
     envelope["missing"] = list(dict.fromkeys(envelope["missing"]))
-    return DiffReport(changes=find_changes(old._machine, new._machine), **envelope)
+    return DiffReport(**compare(old._machine, new._machine), **envelope)
 
 
 def fix(topo: Topology) -> FixReport:

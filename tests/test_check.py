@@ -39,6 +39,10 @@ def only(report, rule):
     return finding
 
 
+def audio(**options):
+    return device("10de:1aef", "0403", port_type=0, **options)
+
+
 def among_healthy(odd_one):
     return root_port(gpu(idle_gen=1)), odd_one, root_port(gpu())
 
@@ -74,6 +78,22 @@ def among_healthy(odd_one):
             "03:00.0 does not route",
         ),
         (root_port(gpu(), atomics=False), None, None, None),
+        (
+            root_port(gpu(files=aer()), audio(files=aer({"BadTLP": 90000}, fatal={"DLP": 3}))),
+            "link-errors",
+            "error",
+            "90,000 corrected errors and 3 fatal errors (BadTLP, DLP; logged at 02:00.1)",
+        ),
+        (
+            root_port(
+                gpu(files=aer({"RxErr": 40})),
+                audio(files=aer({"RxErr": 40})),
+                files=aer({"RxErr": 8}),
+            ),
+            "link-errors",
+            "warning",
+            "had 48 corrected errors",
+        ),
     ],
 )
 def test_a_planted_fault_is_named_on_its_card_and_no_other(machine, odd_one, rule, severity, said):
@@ -165,6 +185,98 @@ def test_errors_on_a_port_whose_card_has_vanished(machine):
     assert (finding.devices, "slot 4" in finding.message) == (["0000:00:02.0"], True)
 
 
+@pytest.mark.parametrize(
+    ("errors", "severity"),
+    [
+        (aer({"RxErr": 1}), "info"),
+        (aer({"RxErr": 2}), "warning"),
+        (aer(nonfatal={"CmpltTO": 1}), "warning"),
+        (aer(fatal={"SDES": 1}), "error"),
+    ],
+)
+def test_an_empty_ports_errors_weigh_as_a_cards_do(machine, errors, severity):
+    report = pcietopo.check(machine(root_port(gpu()), root_port(files=errors), files=DAY))
+    assert only(report, "link-errors").severity == severity
+
+
+def test_a_ports_errors_are_not_charged_to_the_port_beside_it(machine):
+    ports = (
+        root_port(gpu(), devfn=f"01.{n}", files=aer({"RxErr": count}))
+        for n, count in ((1, 0), (2, 99))
+    )
+    topo = machine(*ports, files=DAY)
+    assert faults(topo, pcietopo.check(topo)) == [("link-errors", "warning", [1])]
+
+
+def test_a_low_rate_is_called_an_average(machine):
+    ninety_days = {"proc/uptime": "7776000 1"}
+    topo = machine(root_port(gpu(), files=aer({"RxErr": 54})), files=ninety_days)
+    finding = only(pcietopo.check(topo), "link-errors")
+    assert (finding.severity, "0.025 an hour on average" in finding.message) == ("info", True)
+    assert all(word in finding.advice for word in ("average", "watch"))
+
+
+@pytest.mark.parametrize(
+    ("parts", "expected"),
+    [
+        ([switch(gpu(), nic(lanes=4))], [("lanes-lost", "warning", [])]),
+        ([switch(gpu(), nic(files=aer(fatal={"DLP": 5})))], [("link-errors", "error", [])]),
+        ([switch(gpu(), nic(), lanes=4)], [("lanes-lost", "error", [0])]),
+        ([switch(gpu(), port(nic(), width=4))], []),
+        ([switch(gpu(), nvme(lanes=1, files=aer({"RxErr": 999})))], []),
+        ([gpu(), nic(lanes=4, files=aer({"RxErr": 999}))], []),
+    ],
+)
+def test_a_nics_link_counts_where_it_shares_a_switch_with_a_gpu(machine, parts, expected):
+    topo = machine(*map(root_port, parts), files=DAY)
+    assert faults(topo, pcietopo.check(topo)) == expected
+
+
+RADEON_BRIDGES = switch(port(), ids="1002:1478", port_ids="1002:1479", acs=None)
+
+
+@pytest.mark.parametrize(
+    ("remnant", "said"),
+    [(RADEON_BRIDGES, "own switch, 02:00.0"), (audio(devfn="00.1"), "audio function, 02:00.1")],
+)
+def test_a_card_without_its_gpu(tree, saved, remnant, said):
+    parts = root_port(gpu()), root_port(remnant, slot=4)
+    finding = only(pcietopo.check(pcietopo.load(tree(*parts))), "gpu-lost")
+    assert (finding.severity, said in finding.message) == ("error", True)
+    assert "slot 4" in finding.message
+    assert pcietopo.check(pcietopo.load(tree(*parts, guest=True))).findings == []
+
+
+@pytest.mark.parametrize("card", [[radeon()], [gpu(), audio()]])
+def test_a_gpu_that_was_filtered_out_of_a_dump_is_not_called_lost(tree, saved, card):
+    blocks = lspci(tree(root_port(*card), root_port(gpu())), "-vvvnn").split("\n\n")
+    blocks.remove(next(block for block in blocks if "VGA compatible" in block))
+    topo = pcietopo.load(saved("\n\n".join(blocks)))
+    report = pcietopo.check(topo)
+    assert (faults(topo, report), report.exit_code) == ([], 0)
+    assert "filtered" in unchecked(report)["gpu-lost"]
+
+
+@pytest.mark.parametrize(("ids", "log"), [(RTX_3090, "Xid 79"), (RX_7900, "amdgpu's messages")])
+def test_a_lost_card_points_at_its_own_drivers_log(machine, ids, log):
+    report = pcietopo.check(machine(root_port(gpu(ids, fault="all-ones"))))
+    assert f"`sudo dmesg` for {log}." in only(report, "gpu-lost").advice
+
+
+@pytest.mark.parametrize("rule", ["lanes-lost", "slow-link", "bar-unassigned", "acs-redirect"])
+@pytest.mark.parametrize("other", [None, "all-ones"])
+def test_a_rule_alone_does_not_pass_a_lost_gpu(machine, rule, other):
+    topo = machine(root_port(gpu(fault="all-ones")), root_port(gpu(fault=other)))
+    report = pcietopo.check(topo, only=rule)
+    assert (report.exit_code, "fallen off" in unchecked(report)[rule]) == (3, True)
+
+
+def test_a_splitter_is_not_blamed_for_the_firmwares_address_space(machine):
+    topo = machine(root_port(splitter(gpu(fault="no-room"), gpu(fault="no-room"))))
+    found = pcietopo.check(topo, only="bar-unassigned").findings
+    assert [(one.splitter, "splitter" in one.advice) for one in found] == [(None, False)] * 2
+
+
 def test_faults_that_share_a_splitter_are_grouped_under_it(tree):
     def noisy():
         return gpu(files=aer({"BadTLP": 500}))
@@ -248,6 +360,27 @@ def test_acs_alarms_only_where_it_changes_a_route(machine, parts, ports):
     assert [a[5:] for f in found for a in f.devices if a.startswith("0000:02:")] == ports
     assert topo.gpus[-1].address not in [address for f in found for address in f.devices]
     assert [address[5:] for address in pcietopo.fix(topo).ports] == ports
+
+
+@pytest.mark.parametrize(("root_acs", "may_hang"), [(0, True), (DIRECT, False)])
+def test_a_redirect_with_no_upstream_forwarding_may_hang(machine, root_acs, may_hang):
+    topo = machine(root_port(switch(gpu(), gpu(), acs=REDIRECT), acs=root_acs))
+    finding = only(pcietopo.check(topo), "acs-redirect")
+    assert ("forwarding is off at 00:01.0" in finding.message) is may_hang
+    assert ("0000:00:01.0" in finding.devices) is may_hang
+
+
+def test_a_pair_that_acs_blocks_is_an_error(machine):
+    topo = machine(root_port(switch(port(gpu(), acs=EC, egress_ports=(1,)), gpu())))
+    assert faults(topo, pcietopo.check(topo)) == [("acs-redirect", "error", [0, 1])]
+
+
+def test_root_ports_that_redirect_into_a_translating_iommu_are_named(machine):
+    ports = (root_port(gpu(), acs=acs) for acs in (REDIRECT, DIRECT, REDIRECT))
+    finding = only(pcietopo.check(machine(*ports, iommu="DMA-FQ")), "iommu-translating")
+    assert finding.devices[3:] == ["0000:00:01.0", "0000:00:03.0"]
+    assert "at 00:01.0 and 00:03.0" in finding.message
+    assert "pci=disable_acs_redir=" in finding.advice
 
 
 @pytest.mark.parametrize(

@@ -1,24 +1,30 @@
 import json
+import re
 import subprocess
 
 import pytest
 
 import pcietopo
+from fixtures.builder import ALDER_LAKE, MILAN
 from fixtures.parts import (
     DIRECT,
     REDIRECT,
     RR,
     RTX_3090,
     RTX_4090,
+    RTX_6000_ADA,
+    RX_7900,
     aer,
     gpu,
+    nic,
     nvme,
     port,
     radeon,
     root_port,
+    splitter,
     switch,
 )
-from tests.support import lspci, prose, run, with_driver
+from tests.support import lspci, prose, run, shared, with_driver
 
 A, B, C = (0xA0 << 56 | number for number in (1, 2, 3))
 
@@ -124,6 +130,143 @@ def test_a_new_card_in_the_bad_slot_and_a_move_to_an_empty_one(machine):
     assert ("fault", "card") in kinds(old, machine(*slots(None, gpu(serial=A, lanes=4))))
 
 
+def noisy(serial, corrected=0, fatal=0, **options):
+    return gpu(serial=serial, files=aer({"RxErr": corrected}, fatal={"DLP": fatal}), **options)
+
+
+def idle_radeon(serial, lanes):
+    return gpu(RX_7900, serial=serial, lanes=lanes, idle_gen=1, files=aer())
+
+
+def uptime(hours):
+    return {"files": {"proc/uptime": f"{hours * 3600} 0"}}
+
+
+def verdicts(old, new):
+    return [new for kind, new in kinds(old, new) if kind == "fault"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        # Another fault is not this one, and one lane does not test sixteen.
+        ([noisy(A, 5000), None], [None, noisy(A, lanes=1)], ["unclear", "lanes-lost"]),
+        ([noisy(A, 5000), idle_radeon(B, 16)], [idle_radeon(B, 1), noisy(A)], ["unclear"]),
+        ([idle_radeon(A, 1), noisy(B)], [noisy(B), idle_radeon(A, 1)], []),
+        ([noisy(A, 5000), noisy(B)], [noisy(B), noisy(A, 1)], ["gone"]),
+        ([noisy(A, 5000), noisy(B)], [noisy(B), noisy(A, 200)], ["unclear"]),
+        ([noisy(A, 5000), noisy(B)], [noisy(B, 1), noisy(A, 2000)], ["card"]),
+        ([noisy(A, 5000), noisy(B, 2)], [noisy(B, 4000), noisy(A)], ["slot"]),
+        ([noisy(A, 5000), noisy(B)], [None, noisy(A)], ["slot"]),
+        ([noisy(A, 5000), None], [None, noisy(A)], ["unclear"]),
+        ([noisy(A, 5000), noisy(B)], [noisy(B), None], ["gone"]),
+        ([noisy(A, lanes=8), None], [None, noisy(A, lanes=1)], ["unclear"]),
+        # Every card is on an undeclared x1 riser, which must not hide the errors.
+        (
+            [noisy(A, 5000, lanes=1), noisy(B, lanes=1)],
+            [noisy(B, lanes=1), noisy(A, 5000, lanes=1)],
+            ["card"],
+        ),
+    ],
+)
+def test_a_verdict_needs_the_same_fault_at_a_like_size(machine, old, new, expected):
+    assert verdicts(*(machine(*slots(*cards), **uptime(1)) for cards in (old, new))) == expected
+
+
+def test_a_fault_is_not_gone_where_it_could_not_show(machine):
+    old = machine(root_port(gpu(serial=A, lanes=8)), root_port(gpu(serial=B), width=4))
+    new = machine(root_port(gpu(serial=B)), root_port(gpu(serial=A), width=4))
+    assert verdicts(old, new) == ["unclear"]
+    # One error in two hours: none in the first hour is no news, none in ten is.
+    old = machine(*slots(noisy(A, 500), noisy(B)), **uptime(1000))
+    later = (machine(*slots(noisy(B), noisy(A)), **uptime(hours)) for hours in (1, 10))
+    assert [verdicts(old, new) for new in later] == [["unclear"], ["gone"]]
+
+
+@pytest.mark.parametrize(
+    ("cards", "verdict", "hint"),
+    [([gpu(serial=B), None], "card", "followed"), ([None, gpu(serial=A)], "slot", "stayed")],
+)
+def test_a_swap_with_a_card_that_never_appears(tree, saved, cards, verdict, hint):
+    folders = tree(*slots(None, gpu(serial=B))), tree(*slots(*cards))
+    rig = saved("gpus = 2")
+    assert verdicts(*(pcietopo.load(folder, expect=rig) for folder in folders)) == [verdict]
+    plain = pcietopo.diff(*map(pcietopo.load, folders))
+    assert (len(plain.changes), hint in plain.notes[0]) == (1, True)
+    rig = saved("gpus = 1")
+    assert verdicts(*(pcietopo.load(folder, expect=rig) for folder in folders)) == []
+
+
+def split(**errors):
+    return root_port(splitter(noisy(A), noisy(B)), files=aer(**errors))
+
+
+def boxed(card):
+    return root_port(switch(gpu(), port(*filter(None, [card]))))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        (root_port(gpu()), root_port(gpu(fault="no-room")), [("fault", "bar-unassigned")]),
+        (split(), split(correctable={"RxErr": 5000}, fatal={"DLP": 2}), [("fault", "link-errors")]),
+        (root_port(noisy(A, 3)), root_port(noisy(A, 900_000)), [("fault", "link-errors")]),
+        (root_port(noisy(A, 900)), root_port(noisy(A, 900, fatal=4)), [("fault", "link-errors")]),
+        (root_port(noisy(A, 900)), root_port(noisy(A, 2500)), []),
+        (root_port(gpu(serial=A)), root_port(noisy(A, 2500)), []),
+        (boxed(nic()), boxed(None), [("lost", None)]),
+        (boxed(nic()), boxed(nic(lanes=4)), [("link", {"width": 4})]),
+        (boxed(nvme()), boxed(None), []),
+    ],
+)
+def test_damage_is_a_change(machine, old, new, expected):
+    assert kinds(machine(old, **uptime(1)), machine(new, **uptime(2))) == expected
+
+
+def test_with_no_link_to_compare_there_is_no_all_clear(tree, saved):
+    brief = saved(lspci(tree(*slots(gpu(), gpu())), "-nn"))
+    result = run("diff", brief, tree(*slots(gpu(), gpu(lanes=1))))
+    assert (result.exit_code, "No change" in result.output) == (3, False)
+
+
+def test_an_idle_radeon_may_narrow_but_no_other_card(machine):
+    def reading(card, **options):
+        return machine(root_port(card, **options))
+
+    wide = reading(idle_radeon(A, 16))
+    report = pcietopo.diff(wide, reading(idle_radeon(A, 1)))
+    assert (report.exit_code, "narrows when idle" in report.notes[0]) == (0, True)
+    busy = gpu(RX_7900, serial=A, lanes=1, files={"gpu_busy_percent": 99})
+    for new in (reading(busy), reading(idle_radeon(A, 4), width=4), reading(gpu(lanes=1))):
+        report = pcietopo.diff(wide, new)
+        assert (report.changes[-1].kind, report.notes) == ("link", [])
+
+
+def test_a_width_is_the_one_that_check_judges(machine):
+    asleep = machine(root_port(gpu(idle_gen=1, lanes=2)))
+    woken = with_driver(asleep, each=[{"link": {"gen": 4, "width": 16}}])
+    assert kinds(machine(root_port(gpu())), woken) == []
+
+
+def test_no_invented_address_is_printed(saved):
+    def matrix(*rows):
+        lines = [f"GPU{n}\t" + "\t".join(row.split()) for n, row in enumerate(rows)]
+        return saved("\n".join(["".join(f"\tGPU{n}" for n in range(len(rows))), *lines, ""]))
+
+    old, new = matrix("X NV4 SYS", "NV4 X SYS", "SYS SYS X"), matrix("X PHB", "PHB X")
+    nccl = shared("machines/nccl/16x-l20-pcie-switches.xml")
+    for command in (
+        ["diff", old, new],
+        ["diff", old, new, "--json"],
+        ["diff", new, nccl],
+        ["diff", nccl, new, "--json"],
+        ["fix", "--from", nccl, "--assume", "acs=on"],
+    ):
+        result = run(*command)
+        assert result.exit_code == (1 if command[0] == "diff" else 3)
+        assert not re.search(r"fff[0-9a-f]{5}:|no address\)|^setpci", result.stdout, re.MULTILINE)
+
+
 def test_fix_touches_turn_ports_and_redirect_bits_only(machine):
     inner = switch(gpu(), acs=REDIRECT)
     outer = switch(inner, port(gpu(), acs=DIRECT | RR), nvme(), acs=REDIRECT)
@@ -175,3 +318,53 @@ def test_fix_under_an_assumed_acs(machine):
         machine(root_port(switch(gpu(), gpu())), root=False, assume={"acs": "on"})
     )
     assert (len(report.commands), [pair.route for pair in report.after]) == (2, ["direct"] * 2)
+
+
+def test_amd_pairs_that_acs_itself_makes_staged(machine):
+    def box(*cards, **options):
+        parts = root_port(switch(*cards, acs=REDIRECT), acs=REDIRECT)
+        return machine(parts, **{"cpu": ALDER_LAKE, "iommu": "identity"} | options)
+
+    def routes(report):
+        return [{pair.route for pair in pairs} for pairs in (report.before, report.after)]
+
+    flat = box(radeon(), radeon())
+    for topo in (flat, with_driver(flat, "unsupported", each=[{"vendor_id": "1002"}] * 2)):
+        report = pcietopo.fix(topo)
+        assert report.ports == ["0000:02:00.0", "0000:02:01.0"]
+        assert routes(report) == [{"staged"}, {"direct"}]
+        assert pcietopo.check(topo, only=["acs-redirect"]).status == "warn"
+    inner = [switch(radeon(), acs=REDIRECT) for _ in range(2)]
+    report = pcietopo.fix(box(*inner))
+    assert [port[5:] for port in report.ports] == ["02:00.0", "02:01.0", "04:00.0", "09:00.0"]
+    assert routes(report) == [{"staged"}, {"direct"}]
+    assert len(pcietopo.fix(box(*inner, cpu=MILAN)).ports) == 2
+    assert pcietopo.fix(box(radeon(bar_mib=256), radeon(bar_mib=256))).ports == []
+    assert pcietopo.fix(box(radeon(), radeon(), assume={"p2p": "off"})).ports == []
+
+
+@pytest.mark.parametrize(
+    ("ids", "iommu", "is_in_the_way"),
+    [(RTX_6000_ADA, "DMA-FQ", True), (RTX_6000_ADA, "identity", False), (RTX_4090, "DMA", False)],
+)
+def test_fix_names_the_iommu_and_root_ports_with_no_switch(tree, ids, iommu, is_in_the_way):
+    result = run("fix", "--from", tree(*slots(gpu(ids), gpu(ids), acs=REDIRECT), iommu=iommu))
+    text = prose(result).replace("# ", "")
+    said = ["boot with iommu=pt" in text, "00:01.0 and 00:02.0" in text, "Nothing to" not in text]
+    assert (said, "setpci -s" in text) == ([is_in_the_way] * 3, False)
+
+
+@pytest.mark.parametrize(
+    ("entries", "better"),
+    [
+        ("xx111x1@pci:1000:c010", "x0100x1@pci:1000:c010"),
+        ("1@02:01.0", "x0x00x1@02:01.0"),
+        ("xx100x1@pci:1000:c010;xx111x1@02:00.0", None),
+        ("xx111x1@00:01.0", None),
+    ],
+)
+def test_config_acs_wins_over_the_printed_option(tree, entries, better):
+    files = {"proc/cmdline": f"ro pci=config_acs={entries}"}
+    result = run("fix", "--from", tree(root_port(switch(gpu(), gpu(), acs=REDIRECT)), files=files))
+    text = prose(result).replace("# ", "")
+    assert ("option lasts." in text, f"{entries} to {better}" in text) == (not better, bool(better))

@@ -52,7 +52,7 @@ def test_redaction_hides_identity_and_keeps_the_answers(machine, saved):
 def test_the_frozen_file_of_format_1_opens_whole():
     path = ROOT / "fixtures/snapshot-v1.json"
     topo = pcietopo.load(path)
-    assert json.loads(topo.snapshot.to_json()) == json.loads(path.read_text()) | {"version": 2}
+    assert json.loads(topo.snapshot.to_json()) == json.loads(path.read_text())
     assert [(card.state, card.host_ceiling_gbs) for card in topo.gpus] == [
         ("ok", 15.754),
         ("ok", 7.877),

@@ -15,9 +15,10 @@ import pytest
 import pcietopo
 from fixtures.builder import rig
 from fixtures.parts import RX_7900, aer, gpu, root_port, switch
+from pcietopo.health.history import History
 from pcietopo.sources.sampler import Sampler
 from tests.stand_ins import driver_gpu
-from tests.support import prose, run
+from tests.support import prose, run, with_driver
 
 
 class Over(Exception):
@@ -28,7 +29,7 @@ class Over(Exception):
 def play(tmp_path, monkeypatch):
     """Watch a machine go through these states, one for each reading."""
 
-    def play(*states, **options):
+    def play(*states, expect=None, **options):
         folder, later = tmp_path / "machine", iter(states[1:])
 
         def become(parts):
@@ -42,7 +43,7 @@ def play(tmp_path, monkeypatch):
 
         become(states[0])
         monkeypatch.setattr(Sampler, "wait", wait)
-        watch, events = pcietopo.watch(pcietopo.load(folder)), []
+        watch, events = pcietopo.watch(pcietopo.load(folder, expect=expect)), []
         with pytest.raises(Over):
             events.extend(watch)
         return [event.event for event in events[1:]], watch.summary()
@@ -93,6 +94,73 @@ def test_a_link_is_judged_by_what_it_does_under_steady_load(play, states, expect
     assert found(play(*states)[1]) == expected
 
 
+GOOD, BAD, DOZING = amd(99), amd(99, lanes=1, idle_gen=1), amd(0, lanes=1, idle_gen=1)
+
+
+@pytest.mark.parametrize(
+    ("states", "status"),
+    [
+        ([GOOD, BAD, BAD] * 3, "fail"),
+        ([GOOD, *[amd(99, idle_gen=1), amd(99, idle_gen=2)] * 3], "fail"),
+        ([pair(), pair(lanes=8)] * 5, "fail"),
+        # The link lags behind the load at both ends of each burst.
+        ([DOZING, BAD, BAD, GOOD, GOOD, BAD] * 4, "pass"),
+        ([*[GOOD] * 3, BAD, *[GOOD] * 3], "pass"),
+        # With no driver to ask: lanes that go and stay away, on a card not known to do that.
+        ([pair(), *[pair(lanes=1, idle_gen=1)] * 3], "fail"),
+        ([*[pair()] * 4, *[pair(lanes=1, idle_gen=1)] * 3], "fail"),
+        ([*[pair()] * 4, *[pair(idle_gen=1)] * 3], "pass"),
+        ([GOOD, *[DOZING] * 4], "pass"),
+    ],
+)
+def test_a_link_that_flaps_or_stays_narrow_fails_its_rig_file(play, saved, states, status):
+    assert play(*states, expect=saved("min_width = 16\nmin_gen = 4"))[1].check.status == status
+
+
+def test_an_uplink_does_not_narrow_for_an_idle_card(play):
+    card = gpu(RX_7900, idle_gen=1, files={"gpu_busy_percent": 0})
+    wide, narrow = ([root_port(switch(card, lanes=lanes))] for lanes in (16, 4))
+    assert found(play(wide, *[narrow] * 3)[1]) == [("lanes-lost", "error", "03")]
+
+
+def test_retrains_under_load_are_a_finding_and_those_of_idling_are_not(play):
+    check = play(*[GOOD, GOOD, amd(99, idle_gen=3)] * 3, GOOD)[1].check
+    assert check.status == "warn"
+    assert "lost speed or lanes 3 times" in " ".join(f.message for f in check.findings)
+    summary = play(*[GOOD, GOOD, GOOD, amd(0, idle_gen=1)] * 4)[1]
+    assert (summary.check.findings, summary.gpus[1].retrains) == ([], 7)
+
+
+@pytest.mark.parametrize(
+    ("counts", "status", "said"),
+    [({"fatal": {"DLP": 4}}, "warn", "4 fatal"), ({"correctable": {"RxErr": 900}}, "pass", "900")],
+)
+def test_errors_from_before_the_watch_are_told(play, counts, status, said):
+    check = play(*[pair(files=aer(**counts))] * 2)[1].check
+    (finding,) = check.findings
+    assert (check.status, said in finding.message) == (status, True)
+    assert finding.message.startswith("Before the watch began")
+
+
+def test_replays_of_the_slot_link_add_to_an_uplinks_errors(machine):
+    def reading(errors, replays):
+        topo = machine(root_port(switch(gpu()), files=aer({"RxErr": errors})))
+        return with_driver(topo, each=[{"pcie_replays": replays}])
+
+    history = History(reading(0, 0)._machine)
+    history.take(reading(0, 0).snapshot, 0)
+    ((_, _, words),) = history.take(reading(5, 3).snapshot, 1)
+    assert words.endswith("CPU: 8.")
+
+
+def test_a_long_label_is_cut_to_fit_and_says_so(tree, saved):
+    rig = saved('[[gpu]]\nposition = "0000:00:01.0/00.0"\nlabel = "top shelf, 3rd from the left"')
+    text = run("watch", "--from", tree(root_port(gpu())), "--expect", rig, "--duration", "0.1")
+    assert "Watching 1 GPU." in text.output
+    assert "0 top shelf, 3r... Gen4 x16" in prose(text)
+    assert max(map(len, text.output.splitlines())) == 80
+
+
 def test_only_new_errors_count_and_a_counter_may_start_again(play):
     events, summary = play(*(pair(files=aer({"BadTLP": n})) for n in (9000, 9000, 9005, 2)))
     assert (events, [card.errors for card in summary.gpus]) == (["errors"] * 2, [None, 7])
@@ -125,7 +193,7 @@ def test_nvml_tells_that_a_slow_gpu_is_busy(bench):
 
 
 def test_memory_stays_flat(tree, monkeypatch):
-    folder = tree(root_port(gpu(files=aer())), root=False)
+    folder = tree(root_port(gpu(files=aer() | {"gpu_busy_percent": 99})), root=False)
     card = folder / "sys/bus/pci/devices/0000:01:00.0"
     readings = iter(range(1, 10**6))
 

@@ -125,16 +125,16 @@ def diff(source: Source, old: str, new: str | None, as_json: bool) -> None:
     """Say what changed between two readings of a machine.
 
     OLD and NEW are snapshots, or anything else that --from reads. Without NEW, this machine is
-    read. Exits 1 on a change.
+    read. Exits 1 on a change, and 3 if it finds none but could compare no link.
     """
-    from pcietopo.output.check_text import print_changes
+    from pcietopo.output.diff_text import print_diff
 
     if new and (source.paths or source.example):
         raise pcietopo.UsageError("NEW and --from or --example name two machines: give one of them")
     before = replace(source, paths=(old,), example=None).read()
     after = (replace(source, paths=(new,)) if new else source).read()
     report = pcietopo.diff(before, after)
-    print_report(after, report, as_json, lambda out: print_changes(out, report))
+    print_report(after, report, as_json, lambda out: print_diff(out, report))
     sys.exit(report.exit_code)
 
 

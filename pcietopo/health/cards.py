@@ -13,6 +13,7 @@ from pcietopo.health.engine import (
 )
 from pcietopo.health.errors import slot_tally
 from pcietopo.health.places import listing, splitter_of
+from pcietopo.health.remnants import cards_without_gpu
 from pcietopo.model.device import Device
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
@@ -20,6 +21,7 @@ from pcietopo.topology.tree import Node
 
 _SMALL_BAR = 256 << 20
 _4G = 1 << 32
+_LOGGED_WHEN_LOST = {NVIDIA: "Xid 79", ATI: "amdgpu's messages"}
 
 
 def size_words(size: int) -> str:
@@ -28,7 +30,7 @@ def size_words(size: int) -> str:
 
 @check
 def gpu_lost(machine: Machine) -> Outcomes:
-    """A GPU no longer answers, or was reset behind the kernel's back."""
+    """A GPU no longer answers, was reset behind the kernel's back, or left half its card."""
     for gpu in machine.gpus.values():
         state, device = machine.state(gpu), gpu.node.device
         if state is None:
@@ -41,13 +43,15 @@ def gpu_lost(machine: Machine) -> Outcomes:
         elif device.bar_registers_zero:
             sign = "it was reset, and no longer holds the addresses that the kernel gave it"
         what = f"it has fallen off the bus: {sign}"
-        advice = "Check its power cables and the supply, and see `sudo dmesg` for Xid 79."
+        logged = _LOGGED_WHEN_LOST.get(device.vendor_id or "", "its driver's messages")
+        advice = f"Check its power cables and the supply, and see `sudo dmesg` for {logged}."
         errors = slot_tally(machine, gpu)
         if errors.total or errors.sticky:
             what += f". Its link has {'had ' * bool(errors.total)}{errors.words}"
             advice = f"The link errors point at the riser or cable: swap that first. {advice}"
         others = filter(None, [gpu.head.parent, splitter_of(machine, gpu.head)])
         yield Problem("error", [gpu], what, f"{advice} A cold boot brings it back.", list(others))
+    yield from cards_without_gpu(machine)
 
 
 @check

@@ -38,6 +38,7 @@ IN_A_GUEST = (
     "this is a guest, whose tree is invented. Check the host, or trust it with --assume tree=real"
 )
 NEEDS_ROOT = "run with sudo, or give the output of `sudo lspci -Dvvvnnxxxx`"
+OR_EDIT = "If this is intended, change the rig file."
 
 
 def check(function: Check) -> Check:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pcietopo.health.engine import Outcomes, Problem, Unknown, hardware_check
-from pcietopo.health.links import Span, spans
+from pcietopo.health.links import Span, nics_beside_gpus, spans
 from pcietopo.health.places import seat
 from pcietopo.model.device import (
     AER_SEVERITIES,
@@ -25,6 +25,10 @@ _RARE_PER_HOUR = 1 / 24
 _ADVICE = (
     "Reseat the card, swap the riser or cable, or pin the slot to a lower generation in the "
     "firmware. `pcietopo watch` shows whether they go on."
+)
+_AVERAGE = (
+    "The rate is an average, which can hide a recent burst. `pcietopo watch` during a job "
+    "settles whether they go on."
 )
 
 
@@ -50,6 +54,12 @@ class Tally:
     def per_hour(self) -> float | None:
         return self.total / self.hours if self.hours else None
 
+    def is_within(self, per_hour: float) -> bool | None:
+        """A shorter time counts as an hour, or one error at boot would pass for a storm."""
+        if not self.total or not per_hour:
+            return not self.total
+        return self.total <= per_hour * max(self.hours, 1) if self.hours else None
+
     @property
     def words(self) -> str:
         names = {"correctable": "corrected", "nonfatal": "uncorrected", "fatal": "fatal"}
@@ -63,32 +73,47 @@ class Tally:
         if self.reporters:
             at = ", ".join(node.short for node in self.reporters)
             text += f" ({', '.join(self.kinds)}{'; ' * bool(self.kinds)}logged at {at})"
-        rate = self.per_hour
-        return text + (
-            "" if rate is None else f", {rate:{',.0f' if rate >= 10 else '.2g'}} an hour"
-        )
+        if not self.hours:
+            return text
+        if self.hours < 1:
+            return f"{text} in less than an hour"
+        rate = self.total / self.hours
+        return f"{text}, {rate:{',.0f' if rate >= 10 else '.2g'}} an hour on average"
 
 
 def tally(machine: Machine, nodes: Sequence[Node], gpu: Endpoint | None = None) -> Tally:
-    """``gpu`` is given for a slot link, whose replays its driver counts."""
+    """One node stands for its device. ``gpu`` is given for a slot link, for its replays."""
     counts: Counter[str] = Counter()
     kinds: Counter[str] = Counter()
-    reporters = []
-    is_counted = False
-    for node in nodes:
-        if (aer := node.device.aer) is None:
-            continue
-        is_counted = "noaer" not in machine.snapshot.host.pci_options()
+    devices = [_functions(machine, node) for node in nodes]
+    for functions in devices:
+        counters = [node.device.aer for node in functions if node.device.aer]
         for severity in AER_SEVERITIES:
-            counts[severity] += aer.count(severity)
-            kinds.update(aer.kinds(severity))
-        reporters += [node] if aer.count() else []
+            # Each function of a device may log the same error of the link that they share.
+            counts[severity] += max((aer.count(severity) for aer in counters), default=0)
+            for aer in counters:
+                kinds |= Counter(aer.kinds(severity))
     if gpu and (driver := machine.driver.get(gpu.address)) and driver.pcie_replays:
         counts["replays"] = driver.pcie_replays
-    uptime_s = machine.snapshot.host.uptime_s
-    most = [name for name, _ in kinds.most_common(3)]
-    hours = uptime_s / 3600 if uptime_s else None
-    return Tally(is_counted, dict(+counts), most, reporters, _sticky_bits(nodes), hours)
+    host, everyone = machine.snapshot.host, [node for functions in devices for node in functions]
+    return Tally(
+        is_counted=any(node.device.aer for node in everyone) and "noaer" not in host.pci_options(),
+        counts=dict(+counts),
+        kinds=[name for name, _ in kinds.most_common(3)],
+        reporters=[node for node in everyone if node.device.aer and node.device.aer.count()],
+        sticky=_sticky_bits(everyone),
+        hours=host.uptime_s / 3600 if host.uptime_s else None,
+    )
+
+
+def _functions(machine: Machine, node: Node) -> list[Node]:
+    """All at this end of a link, such as a GPU and its audio. Each port has a link of its own."""
+    if node.is_port:
+        return [node]
+    if node.parent and node.parent.is_port:
+        return node.parent.children
+    alike = (one for one in machine.nodes.values() if one.address[:-1] == node.address[:-1])
+    return [one for one in alike if not one.is_port]
 
 
 def _sticky_bits(nodes: Sequence[Node]) -> list[str]:
@@ -133,7 +158,9 @@ def link_errors(machine: Machine) -> Outcomes:
             yield Unknown(_why_uncounted(machine), span.gpus)
         if found.total:
             advice = _ADVICE if span.is_slot else _ADVICE.replace("the card", "that board")
-            yield span.problem(_severity(span, found), f"{span.name} has had {found.words}", advice)
+            severity = _severity(found, allowed_per_hour(span))
+            advice = _AVERAGE if severity == "info" and found.hours else advice
+            yield span.problem(severity, f"{span.name} has had {found.words}", advice)
         elif found.sticky:
             advice = (
                 "Weak evidence: healthy links set these at boot. `pcietopo watch` counts new ones."
@@ -142,19 +169,19 @@ def link_errors(machine: Machine) -> Outcomes:
                 advice = "Alone these are weak evidence, but this card was lost: see gpu-lost."
             yield span.problem("info", f"{span.name} has {found.words}", advice)
     on_the_way.update(node for gpu in machine.gpus.values() for node in gpu.node.chain)
+    above_nics = {node for nic in nics_beside_gpus(machine) for node in nic.node.chain}
     for port in machine.nodes.values():
         if port.is_port and port not in on_the_way:
-            yield from _other_port(machine, port)
+            yield from _other_port(machine, port, serves_nic=port in above_nics)
 
 
-def _severity(span: Span, found: Tally) -> Severity:
+def _severity(found: Tally, limit: float | None = None) -> Severity:
     if "fatal" in found.counts:
         return "error"
     if found.per_hour is None and found.counts.keys() == {"replays"}:
         return "info"  # Healthy links gather some over months.
-    limit = allowed_per_hour(span)
-    rate, rare = found.per_hour, _RARE_PER_HOUR if limit is None else limit
-    return "info" if "nonfatal" not in found.counts and rate and rate <= rare else "warning"
+    is_rare = found.is_within(_RARE_PER_HOUR if limit is None else limit)
+    return "info" if is_rare and "nonfatal" not in found.counts else "warning"
 
 
 def _why_uncounted(machine: Machine) -> str:
@@ -165,16 +192,20 @@ def _why_uncounted(machine: Machine) -> str:
     return "no error counts were read. Only a scan or a snapshot has them, where the kernel has AER"
 
 
-def _other_port(machine: Machine, port: Node) -> Outcomes:
+def _other_port(machine: Machine, port: Node, serves_nic: bool) -> Outcomes:
     """A GPU that has vanished leaves its errors on its port."""
-    found = tally(machine, [port, *port.children])
+    found = tally(machine, [port, *port.children[:1]])
     if not found.total:
         return
     where = ", ".join(filter(None, [f"port {port.short}", seat(machine, port)]))
     card = port.children[0] if port.children else None
     holder = f"{device_name(card.device)} {card.short}" if card else "nothing now"
     what = f"the link at {where}, which holds {holder}, has had {found.words}"
-    advice = (
-        "No GPU is on this link." if card else "If a GPU sat there, it has dropped off the bus."
-    )
-    yield Problem("info" if card else "warning", (), what, advice, [port, *port.children[:1]])
+    severity, advice = _severity(found), "If a GPU sat there, it has dropped off the bus."
+    if card and not serves_nic:
+        severity, advice = "info", "No GPU is on this link."
+    elif severity == "info":
+        advice = _AVERAGE
+    elif card:
+        advice = "The GPUs under that switch reach a NIC over this link. Reseat its card or cable."
+    yield Problem(severity, (), what, advice, [port, *port.children[:1]])

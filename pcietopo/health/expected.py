@@ -1,14 +1,11 @@
 """Holding a machine to its rig file."""
 
-import re
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-
-from pcietopo.hardware.gpu_models import find_model
+from pcietopo.hardware.model_names import is_model
 from pcietopo.health.cards import active_nvlinks
 from pcietopo.health.engine import (
     IN_A_GUEST,
     NEEDS_ROOT,
+    OR_EDIT,
     Outcomes,
     Problem,
     Unknown,
@@ -17,18 +14,42 @@ from pcietopo.health.engine import (
 )
 from pcietopo.health.errors import allowed_per_hour, span_tally
 from pcietopo.health.links import Span, may_be_idling_narrow, spans
-from pcietopo.health.places import pair_listing, seat
-from pcietopo.rules.case import Case
-from pcietopo.rules.fabric import links_unread
-from pcietopo.rules.routing import Routing
+from pcietopo.health.places import locate, seat
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
 
 RIG_RULES = ("gpu-missing", "gpu-unexpected", "wrong-model", "below-expected", "wrong-route")
 
-# "RTX 3090" does not mean a 3090 Ti.
-_VARIANTS = frozenset({"ti", "super", "xt", "xtx", "gre", "ada"})
-_OR_EDIT = "If this is intended, change the rig file."
+_LINK_KEYS = {"min_width", "min_gen", "uplink_width", "min_nvlinks", "max_errors_per_hour"}
+
+
+def demanded_rules(machine: Machine) -> set[str]:
+    """The rules to which the rig file gives something to check on this machine."""
+    rig, gpus = machine.rig, machine.gpus.values()
+    keys = {key for asked in machine.demands.values() for key in asked.model_fields_set}
+    places = filter(None, (rig.place(gpu.position) for gpu in gpus))
+    groups = [place.direct_group for place in places if place.direct_group is not None]
+    is_demanded = {
+        "gpu-missing": rig.gpus is not None or rig.gpu,
+        "gpu-unexpected": rig.gpus is not None,
+        "wrong-model": "model" in keys,
+        "below-expected": keys & _LINK_KEYS or rig.uplink,
+        "wrong-route": (rig.routes and len(gpus) > 1) or len(set(groups)) < len(groups),
+    }
+    return {rule for rule in RIG_RULES if is_demanded[rule]}
+
+
+def mistaken_positions(machine: Machine) -> dict[str, Endpoint]:
+    """Where the rig file gives a GPU's address, or its port, in place of its position."""
+    listed = {place.position for place in machine.rig.gpu}
+    found: dict[str, Endpoint] = {}
+    for gpu in machine.gpus.values():
+        if gpu.position is None or gpu.position in listed:
+            continue
+        nodes = filter(None, [gpu.node, gpu.head, gpu.head.parent])
+        names = {name for node in nodes for name in (node.address, node.position) if name}
+        found |= dict.fromkeys(sorted(names & listed), gpu)
+    return found
 
 
 def _unplaced(machine: Machine) -> list[Endpoint]:
@@ -44,7 +65,14 @@ def gpu_missing(machine: Machine) -> Outcomes:
     if not machine.gpus and not any(d.vendor_id or d.name for d in machine.snapshot.devices):
         yield Unknown("the input shows no named PCI device, so GPUs cannot be counted")
         return
-    taken = {gpu.position for gpu in machine.gpus.values()}
+    mistaken = mistaken_positions(machine)
+    for given, gpu in mistaken.items():
+        relation = "at" if given in (gpu.address, gpu.head.address) else "on"
+        yield Unknown(
+            f"the rig file's {given} is not the position of a card. {locate(machine, gpu)} sits "
+            f'{relation} that address: write position = "{gpu.position}"'
+        )
+    taken = {gpu.position for gpu in machine.gpus.values()} | mistaken.keys()
     empty = [place for place in rig.gpu if place.position not in taken]
     if empty and (unplaced := _unplaced(machine)):
         yield Unknown("the input does not show its position", unplaced)
@@ -75,14 +103,14 @@ def gpu_unexpected(machine: Machine) -> Outcomes:
     if rig.gpus is None:
         return
     strangers = [g for g in machine.gpus.values() if g.position and not rig.place(g.position)]
+    meant = mistaken_positions(machine).values()
+    strangers = [gpu for gpu in strangers if gpu not in meant]
     if strangers and len(rig.gpu) == rig.gpus:
         for gpu in strangers:
-            yield Problem(
-                "warning", [gpu], f"the rig file has no position {gpu.position}", _OR_EDIT
-            )
+            yield Problem("warning", [gpu], f"the rig file has no position {gpu.position}", OR_EDIT)
     elif len(machine.gpus) > rig.gpus:
         what = f"the machine has {len(machine.gpus)} GPUs, and should have {rig.gpus}"
-        yield Problem("warning", (), what, _OR_EDIT)
+        yield Problem("warning", (), what, OR_EDIT)
 
 
 @check
@@ -90,47 +118,35 @@ def wrong_model(machine: Machine) -> Outcomes:
     """A GPU is none of the models that the rig file names for it."""
     for gpu in machine.gpus.values():
         wanted, record = machine.demands[gpu.address].model, machine.record(gpu)
-        answers = {_is_model(machine, gpu, model) for model in wanted or ()}
+        driver = machine.driver.get(gpu.address)
+        driver_name = driver.name if driver else None
+        answers = {is_model(model, gpu.node.device, driver_name) for model in wanted or ()}
         if wanted is None or True in answers:
             continue
         if None in answers:
-            yield Unknown("its model could not be told in the form that the rig file uses", [gpu])
+            why = f"all that is known is {record.name}, which may not be {' or '.join(wanted)}"
+            if gpu.node.device.device_id:
+                why += f'. Its ids can be checked: model = "{gpu.node.device.ids}"'
+            yield Unknown(why, [gpu])
         else:
             what = f"it is {record.name} ({gpu.node.device.ids}), not {' or '.join(wanted)}"
-            yield Problem("error", [gpu], what, _OR_EDIT)
-
-
-def _is_model(machine: Machine, gpu: Endpoint, wanted: str) -> bool | None:
-    device, model = gpu.node.device, find_model(gpu.node.device)
-    if re.fullmatch("[0-9a-f]{4}:[0-9a-f]{4}", ids := wanted.strip().lower()):
-        return device.ids == ids if device.device_id else None
-    shown = machine.record(gpu).name
-    # A database that is older than the card gives its ids, or its chip alone.
-    if device.ids in shown or re.fullmatch(r"NVIDIA (G[A-Z]|TU|AD)[12]0[0-9][A-Z]*", shown):
-        return None
-    asked = _words(wanted) - {"nvidia", "amd", "geforce", "radeon"}
-    for have in map(_words, filter(None, [shown, model.name if model else None])):
-        # One id can stand for several products, as in "RX 7900 XT/7900 XTX".
-        if asked <= have and ("/" in shown or not (have - asked) & _VARIANTS):
-            return True
-    return False
-
-
-def _words(name: str) -> set[str]:
-    spaced = re.sub(r"(?<=rtx)(?=\d)|(?<=gtx)(?=\d)|(?<=\d)(?=ti\b|xtx?\b)", " ", name.lower())
-    return set(re.findall("[a-z0-9]+", spaced))
+            yield Problem("error", [gpu], what, OR_EDIT)
 
 
 @check
 def below_expected(machine: Machine) -> Outcomes:
     """A link is narrower, slower or noisier than the rig file allows, or NVLinks are too few."""
+    unmatched = list(machine.rig.uplink)
     for span in spans(machine):
-        outcomes = [*_slot_demands(span)] if span.is_slot else [*_uplink_demands(span)]
-        outcomes += _error_demand(span)
-        asked = machine.demands[span.gpus[0].address]
-        if machine.virtual and (asked.min_width or asked.min_gen or outcomes):
+        width, gen = _least_shape(span)
+        if span.listed_uplink in unmatched:
+            unmatched.remove(span.listed_uplink)
+        outcomes = [*_width_demand(span, width), *_gen_demand(span, gen), *_error_demand(span)]
+        if machine.virtual and (width or gen or outcomes):
             outcomes = [Unknown(IN_A_GUEST)]
         yield from outcomes
+    for uplink in unmatched:
+        yield Unknown(f"no working GPU was seen below the [[uplink]] at {uplink.position}")
     for gpu in present_gpus(machine):
         least, active = machine.demands[gpu.address].min_nvlinks, active_nvlinks(machine, gpu)
         if least and active is None:
@@ -142,100 +158,56 @@ def below_expected(machine: Machine) -> Outcomes:
             )
 
 
-def _slot_demands(span: Span) -> Outcomes:
+def _least_shape(span: Span) -> tuple[int | None, int | None]:
+    """The lanes and the generation that are asked of this link."""
+    demands = [span.machine.demands[gpu.address] for gpu in span.gpus]
+    if span.is_slot:
+        return demands[0].min_width, demands[0].min_gen
+    if span.link.medium != "pcie":
+        return None, None
+    width = max(asked.uplink_width or 0 for asked in demands)
+    listed = span.listed_uplink
+    return (listed.min_width or width, listed.min_gen) if listed else (width, None)
+
+
+def _shortfall(span: Span, what: str) -> Problem:
+    part = "card or riser" if span.is_slot else "board or cable"
+    advice = f"Reseat the {part}, and look at the firmware's settings for the slot. {OR_EDIT}"
+    return span.problem("error", f"{span.name} is {what}", advice)
+
+
+def _width_demand(span: Span, least: int | None) -> Outcomes:
     machine, link, gpu = span.machine, span.link, span.gpus[0]
-    asked = machine.demands[gpu.address]
-    advice = (
-        f"Reseat the card or riser, and look at the firmware's settings for the slot. {_OR_EDIT}"
-    )
-    is_asleep = machine.state(gpu) == "asleep"
-    if least := asked.min_width:
-        could_widen = (link.top_width or 0) >= least and may_be_idling_narrow(machine, gpu)
-        if not link.width or is_asleep:
-            yield Unknown(f"the link's width was not read; {NEEDS_ROOT}", [gpu])
-        elif link.width < least and could_widen:
-            yield Unknown(
-                f"it is x{link.width} now, but narrows when idle; check under load", [gpu]
-            )
-        elif link.width < least:
-            yield span.problem("error", f"the link is x{link.width}, below x{least}", advice)
-    if least := asked.min_gen:
-        gen = link.gen if span.is_busy else link.best_gen
-        if gen and gen < least:
-            how = "under load" if span.is_busy else "at best"
-            yield span.problem("error", f"the link is Gen{gen} {how}, below Gen{least}", advice)
-        elif not gen or not (link.both_ends_read or (link.gen or 0) >= least):
-            yield Unknown(f"the link's top speed was not read at both ends; {NEEDS_ROOT}", [gpu])
+    if not least:
+        return
+    may_idle = span.is_slot and may_be_idling_narrow(machine, gpu)
+    if not link.width or (span.is_slot and machine.state(gpu) == "asleep"):
+        yield Unknown(f"the width of {span.name} was not read; {NEEDS_ROOT}", span.gpus)
+    elif may_idle and link.width < least <= (link.top_width or 0):
+        yield Unknown(f"it is x{link.width} now, but narrows when idle; check under load", [gpu])
+    elif link.width < least:
+        yield _shortfall(span, f"x{link.width}, below x{least}")
 
 
-def _uplink_demands(span: Span) -> Outcomes:
-    least = max(span.machine.demands[gpu.address].uplink_width or 0 for gpu in span.gpus)
-    if least and span.link.medium == "pcie" and not span.link.width:
-        yield span.unread
-    elif span.link.medium == "pcie" and (span.link.width or 0) < least:
-        what = f"{span.name} is x{span.link.width}, below x{least}"
-        yield span.problem("error", what, f"Reseat the board or cable. {_OR_EDIT}")
+def _gen_demand(span: Span, least: int | None) -> Outcomes:
+    if not least:
+        return
+    link = span.link
+    gen, how = (link.gen, "under load") if span.is_busy else (link.best_gen, "at best")
+    if gen and gen < least:
+        yield _shortfall(span, f"Gen{gen} {how}, below Gen{least}")
+    elif not gen or not (link.both_ends_read or (link.gen or 0) >= least):
+        why = f"the top speed of {span.name} was not read at both ends; {NEEDS_ROOT}"
+        yield Unknown(why, span.gpus)
 
 
 def _error_demand(span: Span) -> Outcomes:
     limit, found = allowed_per_hour(span), span_tally(span)
     if limit is None:
         return
-    rate = found.per_hour
-    if found.total and (limit == 0 or (rate or 0) > limit):
+    is_within = found.is_within(limit)
+    if is_within is False:
         what = f"{span.name} has had {found.words}; the rig file allows {limit:g} an hour"
         yield span.problem("error", what, "Reseat the card, or swap the riser or cable.")
-    elif (span.is_slot and not found.is_counted) or (found.total and rate is None):
+    elif is_within is None or (span.is_slot and not found.is_counted):
         yield Unknown("its error rate could not be read", span.gpus)
-
-
-@check
-def wrong_route(machine: Machine) -> Outcomes:
-    """A pair takes a route that the rig file does not list, or a direct group is not direct."""
-    wrong: defaultdict[str, list[Case]] = defaultdict(list)
-    for case, allowed, in_group in _demanded_pairs(machine):
-        routing = Routing(case)
-        verdicts = [_judge_route(routing, allowed)] if allowed else []
-        verdicts += [_judge_wiring(routing)] if in_group else []
-        if fault := next(filter(None, verdicts), None):
-            wrong[fault].append(case)
-        elif None in verdicts:
-            yield Unknown("a route rests on ACS or a driver's answer that was not read", case.ends)
-    for fault, cases in wrong.items():
-        ends = {end for case in cases for end in case.ends}
-        shown = pair_listing(machine, [case.ends for case in cases])
-        first = " ".join(str(machine.index_of[end.address]) for end in cases[0].ends)
-        advice = f"`pcietopo explain {first}` says why. {_OR_EDIT}"
-        gpus = [gpu for gpu in machine.gpus.values() if gpu in ends]
-        yield Problem("error", gpus, f"{fault}, for {shown}", advice)
-
-
-def _demanded_pairs(machine: Machine) -> Iterator[tuple[Case, Sequence[str] | None, bool]]:
-    places = {gpu: machine.rig.place(gpu.position) for gpu in present_gpus(machine)}
-    groups = {gpu: place.direct_group if place else None for gpu, place in places.items()}
-    for src, group in groups.items():
-        for dst in groups if machine.rig.routes or group is not None else ():
-            in_group = group is not None and group == groups[dst]
-            if src is not dst and (machine.rig.routes or in_group):
-                yield Case(machine, src, dst), machine.rig.routes, in_group
-
-
-def _judge_route(routing: Routing, allowed: Sequence[str]) -> str | None:
-    """Words for the fault; empty if there is none, and None if that cannot be told."""
-    if routing.route in allowed:
-        return ""
-    possible = {"nvlink", "xgmi"} if links_unread(routing.case) else set()
-    if routing.stated is None:
-        wired = {"direct": {"direct"}, "unknown": {"direct", "via-cpu"}}
-        possible |= {"staged", *wired.get(routing.wiring.value, {"via-cpu"})}
-        possible -= {"direct"} if routing.translating else set()
-    if routing.route == "unknown" or possible & set(allowed):
-        return None
-    return f"the route is {routing.route}, not {' or '.join(allowed)}"
-
-
-def _judge_wiring(routing: Routing) -> str | None:
-    wiring = routing.wiring.value
-    if wiring == "direct":
-        return "a translating IOMMU keeps them from being direct" if routing.translating else ""
-    return None if wiring == "unknown" else f"PCIe writes are {wiring}, not direct"

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from pcietopo.health.errors import slot_tally
-from pcietopo.health.links import slot_link
+from pcietopo.hardware.gpu_models import narrows_when_idle
+from pcietopo.health.errors import slot_tally, span_tally
+from pcietopo.health.link_record import LinkRecord, Reading
+from pcietopo.health.links import slot_link, spans
 from pcietopo.health.places import locate
 from pcietopo.model.device import AER_SEVERITIES, AerCounters, Device
 from pcietopo.model.rates import line_rate
@@ -16,35 +18,12 @@ from pcietopo.topology.links import link_shape
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
 
-# A link takes a moment to follow its GPU's load.
-_STEADY_SAMPLES = 3
-
 Kind = Literal["link", "errors", "lost", "removed", "added", "back"]
-Shapes = tuple[tuple[int | None, int | None], ...]
-
-
-@dataclass(frozen=True)
-class _Reading:
-    """A GPU's way to the CPU at one moment."""
-
-    shapes: Shapes
-    busy: bool | None
-    is_loaded: bool
-    """Busy, or at its top speed and so not idling."""
-    devices: list[Device]
-    driver: DriverGpu | None
-
-    @property
-    def capacity(self) -> float:
-        return sum(line_rate(gen, width) for gen, width in self.shapes if gen and width)
 
 
 @dataclass
 class _Track:
-    last: _Reading | None = None
-    repeats: int = 0
-    best: _Reading | None = None
-    worst_loaded: _Reading | None = None
+    links: LinkRecord
     retrains: int = 0
     state: str | None = None
     was_lost: bool = False
@@ -70,7 +49,7 @@ class History:
         self.machine = machine
         """As last seen, with what has gone still in place and error counts since the start."""
         self._devices = {device.address: device for device in machine.snapshot.devices}
-        self._tracks: defaultdict[str, _Track] = defaultdict(_Track)
+        self._tracks: dict[str, _Track] = {}
         self._aer: defaultdict[str, _Rise] = defaultdict(_Rise)
         self._replays: defaultdict[str, _Rise] = defaultdict(_Rise)
 
@@ -123,11 +102,11 @@ class History:
         )
 
     def _follow(self, gpu: Endpoint, state: str | None) -> Iterator[tuple[Kind, str]]:
+        if gpu.address not in self._tracks:
+            self._tracks[gpu.address] = _Track(LinkRecord(narrows_when_idle(gpu.node.device)))
         track = self._tracks[gpu.address]
         before, track.state = track.state, state
-        errors = sum(node.device.aer.count() for node in gpu.node.chain if node.device.aer)
-        driver = self.machine.driver.get(gpu.address)
-        errors = max(errors, (driver.pcie_replays or 0) if driver else 0)
+        errors = sum(span_tally(span).total for span in spans(self.machine, [gpu]))
         if errors > track.errors_on_way:
             yield (
                 "errors",
@@ -135,7 +114,8 @@ class History:
             )
             track.errors_on_way = errors
         if state in ("lost", "removed"):
-            track.was_lost, track.last = True, None
+            track.was_lost = True
+            track.links.interrupt()
             if state != before:
                 yield (
                     ("lost", "has fallen off the bus")
@@ -146,7 +126,7 @@ class History:
         if before in ("lost", "removed"):
             yield "back", "is back"
         if state == "asleep":
-            track.last = None
+            track.links.interrupt()
         else:
             yield from self._follow_links(gpu, track)
 
@@ -154,21 +134,15 @@ class History:
         link, busy = slot_link(self.machine, gpu), self.machine.is_busy(gpu)
         # At Gen1 a link that is pinned there looks the same idle or not.
         at_top_speed = (link.gen or 0) >= max(link.best_gen or 99, 2)
-        now = _Reading(
+        now = Reading(
             tuple((one.gen, one.width) for one in (link, *gpu.uplinks)),
             busy,
             is_loaded=at_top_speed if busy is None else busy,
             devices=[node.device for node in gpu.node.chain],
             driver=self.machine.driver.get(gpu.address),
         )
-        last, track.last = track.last, now
-        is_steady = last is not None and (last.shapes, last.busy) == (now.shapes, now.busy)
-        track.repeats = track.repeats + 1 if is_steady else 1
-        if track.best is None or now.capacity >= track.best.capacity:
-            track.best = now
-        worst = track.worst_loaded
-        if now.is_loaded and track.repeats >= _STEADY_SAMPLES:
-            track.worst_loaded = now if worst is None or now.capacity < worst.capacity else worst
+        last = track.links.last
+        track.links.take(now)
         changes = zip(last.shapes if last else (), now.shapes, strict=False)
         for number, (one, other) in enumerate(changes):
             if one != other and all((*one, *other)):
@@ -176,19 +150,24 @@ class History:
                 whose = "has an uplink that went" if number else "went"
                 yield "link", f"{whose} from {link_shape(*one)} to {link_shape(*other)}"
 
+    def link_records(self) -> list[tuple[Endpoint, LinkRecord]]:
+        gpus = self.machine.gpus
+        return [(gpus[a], track.links) for a, track in self._tracks.items() if a in gpus]
+
     def gpus(self) -> list[WatchedGpu]:
         return [self._row(gpu) for gpu in self.machine.gpus.values()]
 
     def _row(self, gpu: Endpoint) -> WatchedGpu:
         track, errors = self._tracks[gpu.address], slot_tally(self.machine, gpu)
-        gen, width = track.last.shapes[0] if track.last else (None, None)
-        best_gen, best_width = track.best.shapes[0] if track.best else (None, None)
+        last, best = track.links.last, track.links.best
+        gen, width = last.shapes[0] if last else (None, None)
+        best_gen, best_width = best.shapes[0] if best else (None, None)
         record, driver = self.machine.record(gpu), self.machine.driver.get(gpu.address)
         is_known = errors.is_counted or (driver is not None and driver.pcie_replays is not None)
         return WatchedGpu(
             **record.model_dump(include={"index", "address", "name", "label", "slot"}),
             state=track.state,
-            busy=track.last.busy if track.last else None,
+            busy=last.busy if last else None,
             link=record.link.model_copy(
                 update={
                     "gen": gen,
@@ -206,15 +185,16 @@ class History:
         )
 
     def evidence(self) -> Machine:
-        """The machine to judge: each link at its worst under steady load, else at its best."""
+        """The machine to judge: each link at its worst that counts, else at its best."""
         facts = self.machine.snapshot
         devices = {device.address: device for device in facts.devices}
         drivers = {gpu.address: gpu for gpu in facts.driver_gpus}
         # A shared uplink keeps the reading of a loaded GPU, and of those the worst.
         tracks = sorted(self._tracks.items(), key=lambda item: _weight(item[1]))
         for address, track in tracks:
-            if reading := track.worst_loaded or track.best:
-                _restore(reading, track.worst_loaded is not None, devices, drivers)
+            worst = track.links.worst
+            if reading := worst or track.links.best:
+                _restore(reading, worst is not None, devices, drivers)
             if track.was_lost and address in devices:
                 update = {"responds": False, "power_state": None}
                 devices[address] = devices[address].model_copy(update=update)
@@ -222,14 +202,15 @@ class History:
         return self.machine.with_facts(facts.model_copy(update=update_all))
 
 
-def _weight(track: _Track) -> tuple[bool, float]:
-    reading = track.worst_loaded
-    uplinks = reading.shapes[1:] if reading else ()
-    return reading is not None, -sum(line_rate(g, w) for g, w in uplinks if g and w)
+def _weight(track: _Track) -> tuple[bool, int, float]:
+    reading = track.links.worst
+    uplinks = [(g, w) for g, w in reading.shapes[1:] if g and w] if reading else []
+    lanes, capacity = sum(w for _, w in uplinks), sum(line_rate(g, w) for g, w in uplinks)
+    return reading is not None, -lanes, -capacity
 
 
 def _restore(
-    reading: _Reading, is_steady: bool, devices: dict[str, Device], drivers: dict[str, DriverGpu]
+    reading: Reading, is_steady: bool, devices: dict[str, Device], drivers: dict[str, DriverGpu]
 ) -> None:
     """A load that did not last is no ground for judging a link's speed."""
     for then in (device for device in reading.devices if device.address in devices):

@@ -59,10 +59,8 @@ def _held(machine: Machine, name: str, item: str) -> Outcomes:
     flags, _, device = item.rpartition("@")
     mask, wanted = ACS_REDIRECT_BITS.value, 0
     if name == "config_acs" and re.fullmatch("[01xX]{1,7}", flags):
-        mask, wanted = (
-            int(re.sub(f"[^{bits}]", "-", flags).translate(_BITS), 2) for bits in ("01", "1")
-        )
-    named = [node for node in machine.nodes.values() if _names(device, node)]
+        mask, wanted = _bits(flags, "01"), _bits(flags, "1")
+    named = [node for node in machine.nodes.values() if names_port(device, node)]
     settings = {node: node.device.acs for node in named}
     if not named or (name == "config_acs") != bool(flags):
         what = f"pci={name} names {item}, which is no device here"
@@ -77,10 +75,12 @@ def _held(machine: Machine, name: str, item: str) -> Outcomes:
         yield Problem("info", (), what, advice, off)
 
 
-_BITS = str.maketrans("01-", "110")
+def _bits(flags: str, digits: str) -> int:
+    """The bits that ``config_acs`` gives one of these digits. The last flag is bit 0."""
+    return sum(1 << bit for bit, flag in enumerate(reversed(flags)) if flag in digits)
 
 
-def _names(device: str, node: Node) -> bool:
+def names_port(device: str, node: Node) -> bool:
     """The kernel takes ``pci:VVVV:DDDD[:SSSS:SSSS]``, or an address with a path below it."""
     facts = node.device
     if device.startswith("pci:"):

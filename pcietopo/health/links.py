@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from pcietopo.hardware.classes import may_use_rdma
 from pcietopo.hardware.gpu_models import find_model, narrows_when_idle
 from pcietopo.health.engine import (
     NEEDS_ROOT,
@@ -14,6 +15,7 @@ from pcietopo.health.engine import (
 )
 from pcietopo.health.places import seat
 from pcietopo.model.reports import Severity
+from pcietopo.model.rig import Uplink
 from pcietopo.topology.links import PhysicalLink, link_shape
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
@@ -51,6 +53,18 @@ class Span:
         return f"the uplink of {kind} {chip.short}" + (f" ({where})" if where else "")
 
     @property
+    def position(self) -> str | None:
+        """That of the card or switch at its lower end."""
+        lower = self.machine.nodes.get(self.link.lower)
+        return lower.position if lower else None
+
+    @property
+    def listed_uplink(self) -> Uplink | None:
+        """Its own table in the rig file."""
+        listed = () if self.is_slot or self.link.medium != "pcie" else self.machine.rig.uplink
+        return next((uplink for uplink in listed if uplink.position == self.position), None)
+
+    @property
     def is_busy(self) -> bool:
         return any(map(self.machine.is_busy, self.gpus))
 
@@ -86,6 +100,17 @@ def _pcie_spans(machine: Machine) -> Iterator[Span]:
     return (span for span in spans(machine, gpus) if span.link.medium == "pcie")
 
 
+def nics_beside_gpus(machine: Machine) -> list[Endpoint]:
+    """The NICs that GPUs would use for RDMA: those under one switch with a GPU."""
+    above = {node for gpu in machine.gpus.values() for node in gpu.head.chain[1:]}
+    return [
+        nic
+        for nic in machine.nics.values()
+        if may_use_rdma(nic.node.device)
+        and any(node.role == "upstream" and node in above for node in nic.node.chain)
+    ]
+
+
 def has_judged_link(machine: Machine) -> bool:
     links = (gpu.link for gpu in present_gpus(machine) if not machine.virtual)
     return any(
@@ -96,11 +121,18 @@ def has_judged_link(machine: Machine) -> bool:
 def _declared_width(span: Span) -> int | None:
     """The lanes that the owner says this link has."""
     machine, gpu = span.machine, span.gpus[0]
+    if (listed := span.listed_uplink) and listed.min_width:
+        return listed.min_width
     if not span.is_slot:
-        widths = (machine.demands[one.address].uplink_width for one in span.gpus)
-        return max(filter(None, widths), default=None)
+        return max(filter(None, (_excused_width(machine, one) for one in span.gpus)), default=None)
     place = machine.rig.place(gpu.position)
     return machine.declared_risers.get(gpu.address) or (place.min_width if place else None)
+
+
+def _excused_width(machine: Machine, gpu: Endpoint) -> int | None:
+    """An ``uplink_width`` of 1 that fits a splitter must not excuse the wide link above it."""
+    width = machine.demands[gpu.address].uplink_width
+    return None if any(link.top_width == width for link in gpu.uplinks) else width
 
 
 def may_be_idling_narrow(machine: Machine, gpu: Endpoint) -> bool:
@@ -129,6 +161,24 @@ def lanes_lost(machine: Machine) -> Outcomes:
         what += "both of its ends offer" if wanted == link.top_width else "were declared"
         idling = span.is_slot and may_be_idling_narrow(machine, gpu)
         yield span.problem("warning" if idling else "error", what, _lane_advice(span, idling))
+    yield from _nic_lanes_lost(machine)
+
+
+def _nic_lanes_lost(machine: Machine) -> Outcomes:
+    seen = {link.upper for gpu in machine.gpus.values() for link in gpu.links}
+    for nic in nics_beside_gpus(machine):
+        for link in nic.links:
+            is_narrow = link.both_ends_read and link.width and link.width < (link.top_width or 0)
+            if link.upper in seen or not is_narrow:
+                continue
+            seen.add(link.upper)
+            what = (
+                f"{machine.title(nic)} shares a switch with GPUs, and a link on its way there has "
+                f"{link.width} of the {link.top_width} lanes that both of its ends offer"
+            )
+            advice = "Reseat the NIC or its cable, unless its slot is wired that narrow."
+            port = machine.nodes.get(link.upper or "")
+            yield Problem("warning", (), what, advice, [nic.node, *filter(None, [port])])
 
 
 def _lane_advice(span: Span, idling: bool) -> str:
@@ -136,7 +186,7 @@ def _lane_advice(span: Span, idling: bool) -> str:
     if not span.is_slot:
         return (
             "Reseat the board or cable. A narrower cable or slot looks the same: if that is it, "
-            "declare uplink_width in a rig file (`export rig`)."
+            "declare it as an [[uplink]] in a rig file (`export rig`)."
         )
     idle = "This card narrows its link when idle" if idling else "Some cards narrow when idle"
     return (

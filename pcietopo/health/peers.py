@@ -11,6 +11,8 @@ from pcietopo.health.engine import (
     present_gpus,
 )
 from pcietopo.health.places import listing
+from pcietopo.model.device import AcsBit
+from pcietopo.rules.acs import lacks_upstream_forwarding
 from pcietopo.rules.case import Case
 from pcietopo.rules.diversions import diverting_ports, peers_of_gpus, switch_mates, wants_p2p
 from pcietopo.rules.routing import Routing
@@ -60,7 +62,14 @@ def _diverted(machine: Machine, switch: Node, routings: list[Routing]) -> Proble
         "`pcietopo fix` prints the commands, and the isolation that they give up. iommu=pt does "
         "not clear ACS."
     )
-    return Problem("warning", gpus, what, advice, [switch, *ports, *nics])
+    above = switch.chain if "redirected" in routes else []
+    if dead_ends := [node for node in above if node.is_port and lacks_upstream_forwarding(node)]:
+        what += (
+            f". Upstream forwarding is off at {listing([node.short for node in dead_ends])}, so "
+            "redirected packets have no defined route: copies may hang"
+        )
+    others = [switch, *ports, *dead_ends, *nics]
+    return Problem("error" if "blocked" in routes else "warning", gpus, what, advice, others)
 
 
 @hardware_check
@@ -79,4 +88,16 @@ def iommu_translating(machine: Machine) -> Outcomes:
     if translated := [gpu for gpu in exposed if modes[gpu]]:
         what = "the IOMMU translates, so peer copies climb to the CPU, and may hang or lose data"
         advice = "Boot with iommu=pt. `pcietopo probe --force` tests the copies as they are."
-        yield Problem("warning", translated, what, advice)
+        if ports := _redirecting_root_ports(translated):
+            what += f". ACS redirect is on above them, at {listing([port.short for port in ports])}"
+            advice += (
+                " If copies still hang, try pci=disable_acs_redir= for those ports, which gives "
+                "up their isolation."
+            )
+        yield Problem("warning", translated, what, advice, ports)
+
+
+def _redirecting_root_ports(gpus: list[Endpoint]) -> list[Node]:
+    """They change no route, but hand each peer packet to the IOMMU."""
+    ports = dict.fromkeys(n for gpu in gpus for n in gpu.node.chain if n.role == "root-port")
+    return [port for port in ports if port.device.acs and port.device.acs.enables(AcsBit.ReqRedir)]

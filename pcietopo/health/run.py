@@ -7,8 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from pcietopo.errors import UsageError
-from pcietopo.health import cards, errors, expected, kernel_options, links, peers  # noqa: F401
-from pcietopo.health.engine import CHECKS, Problem, Unknown
+from pcietopo.health import (  # noqa: F401
+    cards,
+    errors,
+    expected,
+    expected_routes,
+    kernel_options,
+    links,
+    peers,
+)
+from pcietopo.health.engine import CHECKS, Outcomes, Problem, Unknown
 from pcietopo.health.places import by_index, locate_all, splitter_of
 from pcietopo.model.reports import Finding, Severity, Status, Unchecked
 from pcietopo.topology.machine import Machine
@@ -16,6 +24,14 @@ from pcietopo.topology.paths import Endpoint
 from pcietopo.topology.tree import Node
 
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
+
+# What a splitter, its cable or its power can cause.
+_LINK_RULES = frozenset(
+    {"lanes-lost", "slow-link", "link-errors", "narrow-link", "shared-uplink", "below-expected"}
+    | {"gpu-lost", "gpu-missing"}
+)
+# These need no answer from the card.
+_JUDGE_LOST_GPUS = frozenset({"link-errors", "kernel-option", "gpu-unexpected", "wrong-model"})
 
 
 @dataclass(frozen=True)
@@ -48,6 +64,7 @@ def run_checks(machine: Machine, policy: Policy) -> dict[str, Any]:
     findings, unchecked = [], []
     for rule in policy.rules:
         outcomes = list(CHECKS[rule](machine))
+        outcomes += _passed_over(machine, rule, policy)
         if not outcomes and (why := _nothing_to_check(machine, rule, policy)):
             outcomes = [Unknown(why)]
         findings += _findings(machine, rule, (o for o in outcomes if isinstance(o, Problem)))
@@ -65,15 +82,25 @@ def run_checks(machine: Machine, policy: Policy) -> dict[str, Any]:
     }
 
 
+def _passed_over(machine: Machine, rule: str, policy: Policy) -> Outcomes:
+    """Rules leave a lost GPU to ``gpu-lost``. Where that does not run, they must own up."""
+    if "gpu-lost" in policy.rules or rule in _JUDGE_LOST_GPUS:
+        return
+    lost = [gpu for gpu in machine.gpus.values() if machine.state(gpu) == "lost"]
+    if lost and (rule not in expected.RIG_RULES or rule in expected.demanded_rules(machine)):
+        yield Unknown("it has fallen off the bus, so could not be judged; see gpu-lost", lost)
+
+
 def _nothing_to_check(machine: Machine, rule: str, policy: Policy) -> str | None:
     """A rule with no subject has not passed."""
     if rule in expected.RIG_RULES:
         if machine.rig.gpu and any(gpu.position is None for gpu in machine.gpus.values()):
             return "the input does not show the GPUs' positions"
-        has_rig = bool(machine.rig.model_fields_set)
-        return (
-            "no rig file was given with --expect" if rule in policy.only and not has_rig else None
-        )
+        if rule not in policy.only or rule in expected.demanded_rules(machine):
+            return None
+        if not machine.rig.model_fields_set:
+            return "no rig file was given with --expect"
+        return "the rig file asks nothing of these GPUs that this rule checks"
     return None if machine.gpus or rule == "kernel-option" else "no GPU was seen"
 
 
@@ -94,13 +121,15 @@ def _findings(machine: Machine, rule: str, problems: Iterable[Problem]) -> list[
     groups: defaultdict[object, list[Problem]] = defaultdict(list)
     for number, problem in enumerate(problems):
         is_note = problem.severity == "info" and problem.gpus
-        key = problem.advice if is_note else _splitter(machine, [problem]) or number
+        key = problem.advice if is_note else _splitter(machine, rule, [problem]) or number
         groups[problem.severity, key].append(problem)
     return [_finding(machine, rule, group) for group in groups.values()]
 
 
-def _splitter(machine: Machine, problems: list[Problem]) -> Node | None:
-    """The one that all of them are under."""
+def _splitter(machine: Machine, rule: str, problems: list[Problem]) -> Node | None:
+    """The one that all of them are under, where it could be their cause."""
+    if rule not in _LINK_RULES:
+        return None
     nodes = [n for one in problems for n in [gpu.head for gpu in one.gpus] or one.others[:1]]
     found = {splitter_of(machine, node) for node in nodes}
     return found.pop() if len(found) == 1 and not machine.virtual else None
@@ -115,7 +144,7 @@ def _finding(machine: Machine, rule: str, problems: list[Problem]) -> Finding:
         for what, gpus in alike.items()
     ]
     advice = list(dict.fromkeys(problem.advice for problem in problems))
-    splitter = _splitter(machine, problems)
+    splitter = _splitter(machine, rule, problems)
     if splitter and len(problems) > 1 and problems[0].severity != "info":
         sentences.insert(0, f"{len(problems)} faults share splitter {splitter.short}.")
         advice.insert(0, "Suspect the splitter, its cable and its power before the cards.")

@@ -8,6 +8,7 @@ from typing import Any
 from pcietopo.health.engine import CHECKS
 from pcietopo.health.history import History
 from pcietopo.health.run import Policy, run_checks
+from pcietopo.health.watch_findings import earlier_errors, unsteady_links, with_findings
 from pcietopo.model.reports import CheckReport, WatchedGpu, WatchEvent
 from pcietopo.sources.live import timestamp
 from pcietopo.sources.sampler import Sampler
@@ -33,6 +34,7 @@ class Watch:
     ) -> None:
         self.gpus: list[WatchedGpu] = []
         self._history = History(machine)
+        self._earlier_errors = earlier_errors(machine)
         self._sampler, self._envelope = sampler, envelope
         self._duration_s, self._interval_s = duration_s, interval_s
         self._policy = Policy(skip=[rule for rule in CHECKS if rule not in _RULES], fail_on=fail_on)
@@ -48,6 +50,8 @@ class Watch:
 
     def summary(self) -> WatchEvent:
         check = CheckReport(**run_checks(self._history.evidence(), self._policy), **self._envelope)
+        more = [*unsteady_links(self._history), *self._earlier_errors]
+        check = with_findings(check, more, self._policy.fail_on)
         message = f"Watched for {self.elapsed_s:,.0f} s: {check.status}."
         return self._event("summary", message, self.gpus, check=check)
 
@@ -55,7 +59,8 @@ class Watch:
         with closing(self._sampler):
             self._began = time.monotonic()
             early = self._sample()
-            yield self._event("start", f"Watching {len(self.gpus)} GPUs.", self.gpus)
+            message = f"Watching {len(self.gpus)} GPU{'s' * (len(self.gpus) != 1)}."
+            yield self._event("start", message, self.gpus)
             yield from early
             while self._duration_s is None or self.elapsed_s < self._duration_s:
                 left_s = (self._duration_s or float("inf")) - self.elapsed_s

@@ -80,10 +80,13 @@ class DiffReport(Report):
     """``diff --json``."""
 
     changes: list[Change]
+    links_compared: int
+    notes: list[str]
 
     @property
     def exit_code(self) -> int:
-        return 1 if self.changes else 0
+        """1 on a change; 3 where none was found, but no GPU's link was read both times."""
+        return 1 if self.changes else 0 if self.links_compared else 3
 
 
 class FixReport(Report):
@@ -94,6 +97,8 @@ class FixReport(Report):
     commands: list[str]
     undo: list[str]
     kernel_option: str | None
+    overridden_by: list[str]
+    iommu_option: str | None
     isolation: str | None
     warnings: list[str]
     notes: list[str]

@@ -36,14 +36,29 @@ def _position(text: str) -> str:
     return "/".join([address, *below])
 
 
+def _riser(lanes: int) -> int:
+    if lanes not in (1, 4, 16):
+        raise ValueError(
+            "a riser has 1, 4 or 16 lanes. For another width, such as a slot split in two, write "
+            "min_width under that card's [[gpu]]"
+        )
+    return lanes
+
+
 def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str) else value
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _unless_blank(value: object) -> object:
+    """An exported file has an empty label to fill in."""
+    return None if isinstance(value, str) and not value.strip() else value
 
 
 Lanes = Annotated[int, _without("x"), AfterValidator(_width)]
 Gen = Annotated[Generation, _without("gen")]
 Count = Annotated[StrictInt, Field(ge=0)]
 Text = Annotated[str, Field(pattern=r"\S", max_length=200)]
+Position = Annotated[str, AfterValidator(_position)]
 Models = Annotated[tuple[Text, ...], BeforeValidator(_as_list), Field(min_length=1)]
 Routes = Annotated[
     tuple[Literal["nvlink", "xgmi", "direct", "via-cpu", "staged"], ...],
@@ -60,14 +75,22 @@ class Demands(Record):
     min_gen: Gen | None = None
     min_nvlinks: Count | None = None
     max_errors_per_hour: Annotated[float, Field(ge=0, strict=True)] | None = None
-    riser: Annotated[Literal[1, 4, 16], _without("x")] | None = None
+    riser: Annotated[int, _without("x"), AfterValidator(_riser)] | None = None
     uplink_width: Lanes | None = None
 
 
 class Place(Demands):
-    position: Annotated[str, AfterValidator(_position)]
-    label: Text | None = None
+    position: Position
+    label: Annotated[Text | None, BeforeValidator(_unless_blank)] = None
     direct_group: Count | None = None
+
+
+class Uplink(Record):
+    """The link above the switch, splitter or bridge at this position."""
+
+    position: Position
+    min_width: Lanes | None = None
+    min_gen: Gen | None = None
 
 
 class Rig(Demands):
@@ -75,6 +98,7 @@ class Rig(Demands):
     gpus: Count | None = None
     routes: Routes | None = None
     gpu: tuple[Place, ...] = ()
+    uplink: tuple[Uplink, ...] = ()
 
     def place(self, position: str | None) -> Place | None:
         return next((place for place in self.gpu if place.position == position), None)

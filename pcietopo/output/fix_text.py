@@ -19,6 +19,8 @@ def fix_script(machine: Machine, report: FixReport) -> str:
     if report.commands:
         say(above, "pcietopo has changed nothing. As root, these clear ACS redirect for now:")
         _describe(below, machine, report)
+    elif report.iommu_option:
+        say(above, f"The IOMMU is in the way of peer copies: boot with {report.iommu_option}.")
     elif report.complete:
         say(above, "Nothing to fix: no ACS setting diverts a pair that could use P2P.")
     for note in report.notes:
@@ -36,9 +38,10 @@ def _describe(page: Console, machine: Machine, report: FixReport) -> None:
     say(page, "To undo them:")
     verbatim(report.undo)
     page.print()
+    lasts = "lasts only once pci=config_acs is changed" if report.overridden_by else "lasts"
     say(
         page,
-        "A reboot, resume or reset undoes them too. This kernel option lasts. Keep the single "
+        f"A reboot, resume or reset undoes them too. This kernel option {lasts}. Keep the single "
         "quotes in /etc/default/grub, or GRUB ends the line at the first semicolon:",
     )
     verbatim([f"'{report.kernel_option}'"])

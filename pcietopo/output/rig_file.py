@@ -8,18 +8,22 @@ from itertools import permutations
 from pcietopo.errors import UsageError
 from pcietopo.health.cards import active_nvlinks
 from pcietopo.health.errors import span_tally
-from pcietopo.health.links import spans
+from pcietopo.health.expected import mistaken_positions
+from pcietopo.health.expected_routes import is_surely_direct
+from pcietopo.health.links import Span, spans
 from pcietopo.health.places import locate, seat
-from pcietopo.model.rig import RIG_VERSION
+from pcietopo.model.rig import RIG_VERSION, Place
 from pcietopo.output.escape import printable
 from pcietopo.rules.case import Case
 from pcietopo.rules.diversions import switch_mates
 from pcietopo.rules.predict import predict_pair
 from pcietopo.rules.routing import Routing
+from pcietopo.topology.links import PhysicalLink
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
 
 _USUAL_ERROR_LIMIT = 1
+_LINK_KEYS = {"riser", "min_width", "min_gen", "min_nvlinks"}
 
 
 def rig_text(machine: Machine) -> tuple[str, list[str]]:
@@ -34,18 +38,21 @@ def rig_text(machine: Machine) -> tuple[str, list[str]]:
             "here applies to every GPU."
         ),
         f"version = {RIG_VERSION}",
-        f"gpus = {len(machine.gpus)}",
+        f"gpus = {_count(machine, notes)}",
         *_routes(machine, notes),
         *_error_limit(machine, notes),
     ]
-    if machine.virtual or any(gpu.position is None for gpu in machine.gpus.values()):
-        notes.append("The real tree was not seen, so the file has no positions or links.")
+    groups = _direct_groups(machine)
+    if not _is_placed(machine):
+        notes.append("The real tree was not seen, so the file has no new positions or links.")
         lines += _models(machine, list(machine.gpus.values()))
     else:
         lines += ["", *_comment(_GUIDE)]
-        groups = _direct_groups(machine)
         for gpu in machine.gpus.values():
             lines += ["", *_place(machine, gpu, groups.get(gpu), notes)]
+    for place in _absent(machine):
+        lines += ["", *_kept_place(machine, place, groups, notes)]
+    lines += _uplinks(machine, notes)
     return "\n".join(lines) + "\n", notes
 
 
@@ -65,6 +72,33 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
+def _keys(values: dict[str, object]) -> list[str]:
+    return [
+        f"{key} = {_quoted(value) if isinstance(value, str) else json.dumps(value)}"
+        for key, value in values.items()
+        if value is not None
+    ]
+
+
+def _is_placed(machine: Machine) -> bool:
+    return not machine.virtual and all(gpu.position for gpu in machine.gpus.values())
+
+
+def _absent(machine: Machine) -> list[Place]:
+    """The places of the earlier file at which no GPU is seen now."""
+    seen = {gpu.position for gpu in machine.gpus.values()} | mistaken_positions(machine).keys()
+    return [p for p in machine.rig.gpu if p.position not in seen or not _is_placed(machine)]
+
+
+def _count(machine: Machine, notes: list[str]) -> int:
+    """A card that has dropped out must not lower the demand."""
+    now, absent = len(machine.gpus), len(_absent(machine))
+    count = max(now + absent if _is_placed(machine) else max(now, absent), machine.rig.gpus or 0)
+    if count > now:
+        notes.append(f"The file keeps gpus at {count}, though the machine now has {now}.")
+    return count
+
+
 def _routes(machine: Machine, notes: list[str]) -> list[str]:
     cases = (Case(machine, *ends) for ends in permutations(machine.gpus.values(), 2))
     pairs = [predict_pair(Routing(case)) for case in cases]
@@ -72,9 +106,9 @@ def _routes(machine: Machine, notes: list[str]) -> list[str]:
     if any(pair.confidence != "certain" for pair in pairs):
         notes.append("Routes are left out: they rest on facts that were not read.")
         return []
-    return ["", "# Every pair must take one of these.", f"routes = {json.dumps(routes)}"] * bool(
-        routes
-    )
+    if not routes:
+        return []
+    return ["", "# Every pair must take one of these.", f"routes = {json.dumps(routes)}"]
 
 
 def _error_limit(machine: Machine, notes: list[str]) -> list[str]:
@@ -83,9 +117,9 @@ def _error_limit(machine: Machine, notes: list[str]) -> list[str]:
     if machine.virtual or not counted or not machine.snapshot.host.uptime_s:
         notes.append("The error rate is left out: no counts were read.")
         return []
-    worst = max((found.per_hour or 0 for _, found in tallies), default=0)
-    if worst > _USUAL_ERROR_LIMIT:
-        notes.append(f"A link has {worst:.3g} errors an hour, which the file does not allow.")
+    if noisy := [found for _, found in tallies if not found.is_within(_USUAL_ERROR_LIMIT)]:
+        worst = max(noisy, key=lambda found: found.total)
+        notes.append(f"A link has had {worst.words}, which the file does not allow.")
     return ["", "# On any one link, since boot.", f"max_errors_per_hour = {_USUAL_ERROR_LIMIT}"]
 
 
@@ -100,7 +134,7 @@ def _models(machine: Machine, gpus: list[Endpoint]) -> list[str]:
 
 def _direct_groups(machine: Machine) -> dict[Endpoint, int]:
     mates = (routing for routing in switch_mates(machine) if routing.case.between_gpus)
-    direct = {r.case.ends for r in mates if r.wiring.value == "direct" and not r.translating}
+    direct = {r.case.ends for r in mates if is_surely_direct(r)}
     groups: list[list[Endpoint]] = []
     for gpu in machine.gpus.values():
         fitting = (g for g in groups if all({(gpu, o), (o, gpu)} <= direct for o in g))
@@ -113,7 +147,9 @@ def _direct_groups(machine: Machine) -> dict[Endpoint, int]:
 
 
 def _place(machine: Machine, gpu: Endpoint, group: int | None, notes: list[str]) -> Iterator[str]:
-    label, where = machine.labels.get(gpu.address), seat(machine, gpu.head.parent)
+    meant = (given for given, one in mistaken_positions(machine).items() if one is gpu)
+    earlier = machine.rig.place(next(meant, gpu.position))
+    label, where = earlier.label if earlier else None, seat(machine, gpu.head.parent)
     yield from _comment(
         ", ".join(filter(None, [f"{machine.title(gpu)} at {gpu.node.short}", where]))
     )
@@ -121,34 +157,89 @@ def _place(machine: Machine, gpu: Endpoint, group: int | None, notes: list[str])
     yield f"position = {_quoted(gpu.position or '')}"
     yield f"label = {_quoted(label)}" if label else '# label = ""'
     yield from _models(machine, [gpu])
-    if machine.state(gpu) in ("lost", "asleep"):
-        notes.append(f"{locate(machine, gpu)} is {machine.state(gpu)}, so its link is left out.")
-        return
-    yield from _link(machine, gpu, notes)
     if group:
         yield f"direct_group = {group}"
+    if machine.state(gpu) in ("lost", "asleep"):
+        kept = _keys(machine.demands[gpu.address].model_dump(include=_LINK_KEYS))
+        fate = "kept from the earlier file" if kept else "left out"
+        notes.append(f"{locate(machine, gpu)} is {machine.state(gpu)}, so its link is {fate}.")
+        yield from kept
+        return
+    yield from _link(machine, gpu, notes)
     if nvlinks := active_nvlinks(machine, gpu):
         yield f"min_nvlinks = {nvlinks}"
 
 
+def _kept_place(
+    machine: Machine, place: Place, groups: dict[Endpoint, int], notes: list[str]
+) -> Iterator[str]:
+    name = f'"{place.label}", {place.position}' if place.label else place.position
+    notes.append(
+        f"No GPU is seen at {name}. The file keeps it: if the card is gone for good, delete its "
+        "[[gpu]] and lower gpus."
+    )
+    # Groups are numbered anew, so it takes the number that its former mates have now.
+    mates = {one.position for one in machine.rig.gpu if one.direct_group == place.direct_group}
+    numbers = (number for gpu, number in groups.items() if gpu.position in mates)
+    yield "# No GPU was seen here. Kept from the earlier file."
+    yield "[[gpu]]"
+    yield from _keys({"position": place.position, "label": place.label})
+    yield from _keys(machine.rig.demands(place.position).model_dump())
+    yield from _keys({"direct_group": None if place.direct_group is None else next(numbers, None)})
+
+
+def _has_unused_lanes(link: PhysicalLink) -> bool:
+    return link.both_ends_read and 0 < (link.width or 0) < (link.top_width or 0)
+
+
+def _doubt(link: PhysicalLink) -> str:
+    return f"  # Of x{link.top_width}. If that is not meant, lanes are lost."
+
+
 def _link(machine: Machine, gpu: Endpoint, notes: list[str]) -> Iterator[str]:
     link, declared = gpu.link, machine.declared_risers.get(gpu.address)
-    unused = link.both_ends_read and (link.width or 0) < (link.top_width or 0)
-    doubt = f"  # Of x{link.top_width}. If that is not meant, lanes are lost."
+    unused = _has_unused_lanes(link)
     if unused and not declared:
         notes.append(
             f"{locate(machine, gpu)} runs at x{link.width} of x{link.top_width}. The file accepts "
             "that: edit it unless a riser or split slot is the cause."
         )
     if declared or (unused and link.width in (1, 4)):
-        yield f'riser = "x{declared or link.width}"{"" if declared else doubt}'
+        yield f'riser = "x{declared or link.width}"{"" if declared else _doubt(link)}'
+    yield from _shape(link, is_doubted=unused and link.width not in (1, 4))
+
+
+def _shape(link: PhysicalLink, is_doubted: bool) -> Iterator[str]:
     if link.width:
-        yield f"min_width = {link.width}{doubt if unused and link.width not in (1, 4) else ''}"
+        yield f"min_width = {link.width}{_doubt(link) if is_doubted else ''}"
     if link.both_ends_read and link.best_gen:
         yield f"min_gen = {link.best_gen}"
-    uplinks = [one for one in gpu.uplinks if one.medium == "pcie"]
-    if any(one.both_ends_read and (one.width or 0) < (one.top_width or 0) for one in uplinks):
+
+
+def _uplinks(machine: Machine, notes: list[str]) -> Iterator[str]:
+    """Each has a table of its own, since one way to the CPU can hold links of several widths."""
+    seen = [
+        span
+        for span in (spans(machine) if _is_placed(machine) else ())
+        if not span.is_slot and span.link.medium == "pcie" and span.link.width
+    ]
+    for span in seen:
+        yield from ["", *_uplink(span, notes)]
+    for uplink in machine.rig.uplink:
+        if all(span.position != uplink.position for span in seen):
+            notes.append(f"The uplink at {uplink.position} was not seen. The file keeps it.")
+            yield from ["", "# Not seen. Kept from the earlier file.", "[[uplink]]"]
+            yield from _keys(uplink.model_dump())
+
+
+def _uplink(span: Span, notes: list[str]) -> Iterator[str]:
+    link, title = span.link, f"{span.name[0].upper()}{span.name[1:]}"
+    if unused := _has_unused_lanes(link):
         notes.append(
-            f"An uplink of {locate(machine, gpu)} has unused lanes. The file accepts that."
+            f"{title} runs at x{link.width} of x{link.top_width}. The file accepts that: edit it "
+            "unless a narrow cable or slot is the cause."
         )
-        yield f"uplink_width = {min(one.width or 1 for one in uplinks)}"
+    yield from _comment(title)
+    yield "[[uplink]]"
+    yield f"position = {_quoted(span.position or '')}"
+    yield from _shape(link, is_doubted=unused)

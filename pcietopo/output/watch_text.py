@@ -14,7 +14,8 @@ from pcietopo.output.check_text import print_check
 from pcietopo.output.terminal import columns, plain, say
 from pcietopo.topology.links import link_shape
 
-_LONGEST_PLACE = 16
+_SHORTEST_PLACE = 12
+_CUT = "..."  # Not every terminal has the one-character form.
 _ALARMS = ("lost", "removed")
 
 
@@ -23,7 +24,7 @@ def live_table(console: Console, watch: Watch) -> AbstractContextManager[object]
 
     def draw() -> Group:
         clock = plain(f"{_clock(watch.elapsed_s)}  Ctrl-C ends it with a summary.", "dim")
-        return Group(*_table(watch.gpus), clock)
+        return Group(*_table(watch.gpus, console.width), clock)
 
     if not console.is_terminal:
         return nullcontext()
@@ -35,7 +36,7 @@ def print_event(console: Console, event: WatchEvent) -> None:
     say(console, event.message, first=f"{_clock(event.elapsed_s)}  ", style=style)
     if event.check:
         console.print()
-        for line in _table(event.gpus):
+        for line in _table(event.gpus, console.width):
             console.print(line, soft_wrap=True)
         console.print()
         print_check(console, event.check)
@@ -46,20 +47,24 @@ def _clock(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{int(seconds) % 60:02}"
 
 
-def _table(gpus: Sequence[WatchedGpu]) -> list[Text]:
+def _table(gpus: Sequence[WatchedGpu], width: int) -> list[Text]:
+    """Labels get the room that the other columns leave."""
     headings = ("GPU", "where", "now", "best seen", "could be", "retrains", "errors", "per hour")
     rows = [[plain(heading, "bold") for heading in headings], *map(_row, gpus)]
+    excess = max(line.cell_len for line in columns(rows, right=(5, 6, 7))) - width
+    room = max(max(row[1].cell_len for row in rows) - excess, _SHORTEST_PLACE)
+    for place in (row[1] for row in rows if row[1].cell_len > room):
+        place.truncate(room - len(_CUT))
+        place.append(_CUT)
     return columns(rows, right=(5, 6, 7))
 
 
 def _row(gpu: WatchedGpu) -> list[Text]:
     link, rate = gpu.link, gpu.errors_per_hour
     now = link_shape(link.gen, link.width) if link.gen else gpu.state or "?"
-    place = plain(gpu.label or short_address(gpu.address))
-    place.truncate(_LONGEST_PLACE)
     return [
         plain(str(gpu.index)),
-        place,
+        plain(gpu.label or short_address(gpu.address)),
         plain(now, "bold red" * (gpu.state in _ALARMS)),
         plain(link_shape(gpu.best_gen, gpu.best_width)),
         plain(link_shape(link.target_gen or link.top_gen, link.top_width)),

@@ -6,12 +6,18 @@ from itertools import permutations
 from typing import Any
 
 from pcietopo.health.cards import active_nvlinks
-from pcietopo.health.links import may_be_idling_narrow
-from pcietopo.health.places import listing, locate, locate_all, pair_listing
+from pcietopo.health.links import may_be_idling_narrow, slot_link
+from pcietopo.health.places import by_index, listing, pair_listing
+from pcietopo.model.address import is_placeholder
 from pcietopo.model.device import AcsBit
 from pcietopo.model.reports import Change
+from pcietopo.plan.absences import absence_hints, follow_absence
+from pcietopo.plan.damage import new_faults
 from pcietopo.plan.faults import follow_faults
 from pcietopo.plan.matching import Match, match_cards
+from pcietopo.plan.naming import link_name, name, names
+from pcietopo.plan.nics import nic_changes
+from pcietopo.plan.symptoms import Symptoms
 from pcietopo.rules.case import Case
 from pcietopo.rules.diversions import peers_of_gpus
 from pcietopo.rules.fabric import links_unread
@@ -22,21 +28,67 @@ from pcietopo.topology.paths import Endpoint
 from pcietopo.topology.tree import Node
 
 
-def find_changes(old: Machine, new: Machine) -> list[Change]:
+def compare(old: Machine, new: Machine) -> dict[str, Any]:
+    """The fields of a ``DiffReport``."""
     matches = match_cards(old, new)
     before = {gpu.position: gpu for gpu in old.gpus.values() if gpu.position}
     # Links and routes belong to the place, whichever card is in it.
     places = [(before[g.position], g) for g in new.gpus.values() if g.position in before]
     places += [(m.old, m.new) for m in matches if m.old and m.new and not _both_placed(m)]
     places = [(a, b) for a, b in places if "lost" not in (old.state(a), new.state(b))]
-    return [
+    symptoms = Symptoms(old), Symptoms(new)
+    changes = [
         *_cards(old, new, matches),
-        *follow_faults(old, new, matches),
+        *nic_changes(old, new),
+        *follow_faults(*symptoms, matches),
+        *follow_absence(old, new, matches),
+        *new_faults(*symptoms, matches),
         *_links(old, new, places),
         *_acs(old, new),
         *_iommu(new, places),
         *_routes(old, new, places),
     ]
+    unread = [now for was, now in places if not (_width(old, was) and _width(new, now))]
+    return {
+        "changes": list(map(_without_placeholders, changes)),
+        "links_compared": len(places) - len(unread),
+        "notes": [*_doubts(old, new, places, unread), *absence_hints(old, new, matches)],
+    }
+
+
+def _without_placeholders(change: Change) -> Change:
+    devices = [address for address in change.devices if not is_placeholder(address)]
+    return change.model_copy(update={"devices": devices})
+
+
+def _width(machine: Machine, gpu: Endpoint) -> int | None:
+    return None if machine.state(gpu) == "asleep" else slot_link(machine, gpu).width
+
+
+def _is_idle_narrowing(old: Machine, was: Endpoint, new: Machine, now: Endpoint) -> bool:
+    """Whether the narrower side is a card that does so when idle, with lanes to spare."""
+    one, other = _width(old, was), _width(new, now)
+    if not one or not other or one == other:
+        return False
+    machine, gpu = (old, was) if one < other else (new, now)
+    return may_be_idling_narrow(machine, gpu) and (gpu.link.top_width or 0) >= max(one, other)
+
+
+def _doubts(
+    old: Machine, new: Machine, places: list[tuple[Endpoint, Endpoint]], unread: list[Endpoint]
+) -> Iterator[str]:
+    if unread:
+        yield (
+            f"{by_index(new, unread)}: no link was compared, since one reading lacks its width or "
+            "found the card asleep."
+        )
+    for was, now in places:
+        if _is_idle_narrowing(old, was, new, now):
+            narrow = min(_width(old, was) or 0, _width(new, now) or 0)
+            yield (
+                f"{name(new, now)}: the link went from x{_width(old, was)} to x{_width(new, now)}. "
+                f"The card that was at x{narrow} narrows when idle, so compare under load."
+            )
 
 
 def _both_placed(match: Match) -> bool:
@@ -49,7 +101,7 @@ def _cards(old: Machine, new: Machine, matches: list[Match]) -> Iterator[Change]
         was, now = match.old, match.new
         if now is None:
             continue
-        here, name = locate(new, now), new.record(now).name
+        here, model = name(new, now), new.record(now).name
         devices = [now.address]
         if was is None:
             former = next(
@@ -57,17 +109,17 @@ def _cards(old: Machine, new: Machine, matches: list[Match]) -> Iterator[Change]
             )
             if former is None:
                 yield Change(
-                    kind="added", devices=devices, message=f"{here} is new: {name}.", new=name
+                    kind="added", devices=devices, message=f"{here} is new: {model}.", new=model
                 )
                 continue
             gone.remove(former)
             earlier = old.record(former).name
-            other = "another card of that model" if earlier == name else f"a {earlier}"
-            message = f"{here}, a {name}, has replaced {other}."
-            yield Change(kind="replaced", devices=devices, message=message, old=earlier, new=name)
+            other = "another card of that model" if earlier == model else f"a {earlier}"
+            message = f"{here}, a {model}, has replaced {other}."
+            yield Change(kind="replaced", devices=devices, message=message, old=earlier, new=model)
         elif _both_placed(match) and was.position != now.position:
             how = "has moved here" if match.by_identity else "seems to have moved here"
-            message = f"{here} {how}; it was {locate(old, was)}."
+            message = f"{here} {how}; it was {name(old, was)}."
             yield Change(
                 kind="moved", devices=devices, message=message, old=was.position, new=now.position
             )
@@ -77,9 +129,9 @@ def _cards(old: Machine, new: Machine, matches: list[Match]) -> Iterator[Change]
         elif was_lost and new.state(now) in ("ok", "asleep"):
             yield Change(kind="back", devices=devices, message=f"{here} is back on the bus.")
     for was in gone:
-        name = old.record(was).name
-        message = f"What was {locate(old, was)}, a {name}, is gone."
-        yield Change(kind="lost", devices=[was.address], message=message, old=name)
+        model = old.record(was).name
+        message = f"What was {name(old, was)}, a {model}, is gone."
+        yield Change(kind="lost", devices=[was.address], message=message, old=model)
 
 
 def _lasting(machine: Machine, link: PhysicalLink) -> dict[str, int | None]:
@@ -98,29 +150,25 @@ def _links(old: Machine, new: Machine, places: list[tuple[Endpoint, Endpoint]]) 
     for was, now in places:
         if "asleep" in (old.state(was), new.state(now)):
             continue
-        for one, other in zip(was.links, now.links, strict=False):
+        ways = [slot_link(old, was), *was.uplinks], [slot_link(new, now), *now.uplinks]
+        for depth, (one, other) in enumerate(zip(*ways, strict=False)):
             a, b = _lasting(old, one), _lasting(new, other)
-            differing = [name for name in a if a[name] and b[name] and a[name] != b[name]]
+            differing = [fact for fact in a if a[fact] and b[fact] and a[fact] != b[fact]]
+            if depth == 0 and _is_idle_narrowing(old, was, new, now):
+                differing.remove("width")
             if other.lower in told or not differing:
                 continue
             told.add(other.lower)
-            gpus = [gpu for gpu in new.gpus.values() if other in gpu.links]
-            what = "the link" if other is now.link else f"the uplink {other.lower}"
+            gpus = [gpu for gpu in new.gpus.values() if other in gpu.uplinks] or [now]
+            what = link_name(now, other.lower)
             shapes = [_shape(facts, differing) for facts in (a, b)]
-            message = f"{locate_all(new, gpus)}: {what} went from {shapes[0]} to {shapes[1]}."
-            machine, narrower = (new, now) if (b["width"] or 0) < (a["width"] or 0) else (old, was)
-            if (
-                "width" in differing
-                and other is now.link
-                and may_be_idling_narrow(machine, narrower)
-            ):
-                message += " This card narrows when idle, so compare under load."
+            message = f"{names(new, gpus)}: {what} went from {shapes[0]} to {shapes[1]}."
             yield Change(
                 kind="link", devices=[g.address for g in gpus], message=message, old=a, new=b
             )
         counts = active_nvlinks(old, was), active_nvlinks(new, now)
         if None not in counts and counts[0] != counts[1]:
-            message = f"{locate(new, now)}: active NVLinks went from {counts[0]} to {counts[1]}."
+            message = f"{name(new, now)}: active NVLinks went from {counts[0]} to {counts[1]}."
             ends: list[Any] = [{"nvlinks": count} for count in counts]
             yield Change(
                 kind="link", devices=[now.address], message=message, old=ends[0], new=ends[1]
@@ -128,7 +176,7 @@ def _links(old: Machine, new: Machine, places: list[tuple[Endpoint, Endpoint]]) 
 
 
 def _shape(facts: dict[str, int | None], differing: list[str]) -> str:
-    gen = next((facts[name] for name in ("best_gen", "top_gen") if name in differing), None)
+    gen = next((facts[key] for key in ("best_gen", "top_gen") if key in differing), None)
     width = f"x{facts['width']}" if "width" in differing else None
     return " ".join(filter(None, [f"Gen{gen}" if gen else None, width]))
 
@@ -155,11 +203,7 @@ def _iommu(new: Machine, places: list[tuple[Endpoint, Endpoint]]) -> Iterator[Ch
         if one and other and one != other:
             alike[one, other].append(now.address)
     for (before, after), gpus in alike.items():
-        whose = (
-            ""
-            if len(gpus) == len(places)
-            else f" of {locate_all(new, [new.gpus[a] for a in gpus])}"
-        )
+        whose = "" if len(gpus) == len(places) else f" of {names(new, [new.gpus[a] for a in gpus])}"
         message = f"The IOMMU mode{whose} went from {before} to {after}."
         yield Change(kind="iommu", devices=gpus, message=message, old=before, new=after)
 

@@ -1,24 +1,29 @@
 """The least change to ACS that makes the redirected pairs direct. Nothing here runs it."""
 
+from itertools import permutations
 from typing import Any
 
 from pcietopo.health.engine import IN_A_GUEST
-from pcietopo.health.kernel_options import option_values
-from pcietopo.health.places import listing
+from pcietopo.health.places import by_index, listing
 from pcietopo.model.address import is_placeholder
 from pcietopo.model.assumptions import Assumptions
 from pcietopo.model.device import ACS_REDIRECT_BITS
 from pcietopo.model.results import Pair
+from pcietopo.plan.boot_options import kernel_option, overriding_entries
 from pcietopo.rules.acs import isolates_by_quirk
-from pcietopo.rules.diversions import diverting_ports, switch_mates, wants_p2p
+from pcietopo.rules.case import Case
+from pcietopo.rules.diversions import (
+    diverting_ports,
+    is_refused_for_acs,
+    peers_of_gpus,
+    switch_mates,
+    wants_p2p,
+)
 from pcietopo.rules.predict import every_case, predict_pair
 from pcietopo.rules.routing import Routing
 from pcietopo.sources.live import PASSTHROUGH_DRIVERS
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.tree import Node, walk
-
-# The kernel's whole command line holds 2,048 bytes.
-_LONGEST_OPTION = 1500
 
 
 def plan_fix(machine: Machine) -> dict[str, Any]:
@@ -31,22 +36,31 @@ def plan_fix(machine: Machine) -> dict[str, Any]:
     masks = {port: mask for port, mask in masks.items() if mask and port not in stuck}
     masks = {port: mask for port, mask in masks.items() if not is_placeholder(port.address)}
     obstacle = _obstacle(machine, wanted)
-    fixed = _without_redirect(machine, masks)
+    refused = [routing.case for routing in wanted if is_refused_for_acs(routing)]
+    fixed = _without_redirect(machine, masks, refused)
+    overriding = overriding_entries(machine, masks)
+    peers = [] if machine.virtual else _peer_routes(machine)
+    is_translating = any(routing.translating for routing in peers)
     with_nics = any(
         not routing.case.between_gpus and diverting_ports(routing) for routing in wanted
     )
-    after = _matrix(fixed, with_nics)
     return {
         "complete": obstacle is None,
         "ports": [port.address for port in masks],
         "commands": [_setpci(port, 0, mask) for port, mask in masks.items()],
         "undo": [_setpci(port, mask, mask) for port, mask in masks.items()],
-        "kernel_option": _kernel_option(machine, list(masks)),
+        "kernel_option": kernel_option(machine, list(masks)),
+        "overridden_by": list(overriding),
+        "iommu_option": "iommu=pt" if is_translating else None,
         "isolation": _isolation(machine, list(masks)),
-        "warnings": _warnings(machine, list(masks)),
-        "notes": [*filter(None, [obstacle]), *_notes(machine, mates, stuck, after)],
+        "warnings": [*_warnings(machine, list(masks)), *map(_override_warning, overriding.items())],
+        "notes": [
+            *filter(None, [obstacle]),
+            *_iommu_notes(machine, peers),
+            *_notes(mates, stuck, refused),
+        ],
         "before": _matrix(machine, with_nics),
-        "after": after,
+        "after": _matrix(fixed, with_nics),
     }
 
 
@@ -71,7 +85,7 @@ def _obstacle(machine: Machine, wanted: list[Routing]) -> str | None:
     return None
 
 
-def _without_redirect(machine: Machine, masks: dict[Node, int]) -> Machine:
+def _without_redirect(machine: Machine, masks: dict[Node, int], refused: list[Case]) -> Machine:
     """An assumed ACS is written into the facts first, or it would undo the change."""
     devices = []
     for device in machine.snapshot.devices:
@@ -81,7 +95,15 @@ def _without_redirect(machine: Machine, masks: dict[Node, int]) -> Machine:
             acs = acs.model_copy(update={"control": acs.control & ~masks[node]})
         devices.append(device.model_copy(update={"acs": acs}))
     given = {key: value for key, value in machine.assumptions.given.items() if key != "acs"}
-    facts = machine.snapshot.model_copy(update={"devices": tuple(devices)})
+    # The driver will answer anew for the pairs that it refused because of ACS.
+    stale = {(case.src.address, case.dst.address) for case in refused}
+    drivers = tuple(
+        gpu.model_copy(
+            update={"peers": tuple(p for p in gpu.peers if (gpu.address, p.peer) not in stale)}
+        )
+        for gpu in machine.snapshot.driver_gpus
+    )
+    facts = machine.snapshot.model_copy(update={"devices": tuple(devices), "driver_gpus": drivers})
     return Machine(facts, Assumptions(given), machine.rig) if masks else machine
 
 
@@ -89,16 +111,11 @@ def _matrix(machine: Machine, nics: bool) -> list[Pair]:
     return [predict_pair(Routing(case)) for case in every_case(machine, nics)]
 
 
-def _kernel_option(machine: Machine, ports: list[Node]) -> str | None:
-    """By path, which survives renumbering. Only the last such option counts, so it is kept."""
-    if not ports:
-        return None
-    devices = [port.position or port.address for port in ports]
-    if len(";".join(devices)) > _LONGEST_OPTION and all(port.device.device_id for port in ports):
-        devices = [f"pci:{port.device.ids}" for port in ports]
-    earlier = "".join(option_values(machine, "disable_acs_redir")[-1:]).split(";")
-    kept = [item for item in earlier if item and not item.strip("0123456789abcdefABCDEFpi:./")]
-    return f"pci=disable_acs_redir={';'.join(dict.fromkeys([*kept, *devices]))}"
+def _peer_routes(machine: Machine) -> list[Routing]:
+    """Every pair that could use P2P over PCIe, under one switch or not."""
+    pairs = permutations(peers_of_gpus(machine), 2)
+    cases = (Case(machine, *ends) for ends in pairs if any(e.address in machine.gpus for e in ends))
+    return list(filter(wants_p2p, map(Routing, cases)))
 
 
 def _isolation(machine: Machine, ports: list[Node]) -> str | None:
@@ -142,13 +159,45 @@ def _warnings(machine: Machine, ports: list[Node]) -> list[str]:
     return warnings
 
 
-def _notes(
-    machine: Machine, mates: list[Routing], stuck: list[Node], after: list[Pair]
-) -> list[str]:
+def _override_warning(entry: tuple[str, str]) -> str:
+    return (
+        "This machine boots with pci=config_acs, which the kernel applies after the option below "
+        f"and which can set redirect again. Change its entry {entry[0]} to {entry[1]} or take it "
+        "out, unless the machine's maker requires it."
+    )
+
+
+def _iommu_notes(machine: Machine, peers: list[Routing]) -> list[str]:
     notes = []
-    if any(reason.rule == "iommu-detour" for pair in after for reason in pair.reasons):
+    gpus = {end for routing in peers for end in routing.case.ends if end.address in machine.gpus}
+    if translated := [gpu for gpu in gpus if gpu.node.device.iommu == "on"]:
         notes.append(
-            "The IOMMU translates, which keeps pairs off the switch: add iommu=pt as well."
+            f"The IOMMU translates for {by_index(machine, translated)}, so peer copies climb to "
+            "the CPU whatever ACS does, and may hang or lose data: add iommu=pt to the kernel's "
+            "command line."
+        )
+    crossing = (r.case.src.node for r in peers if not r.case.trunk)
+    tops = {node.chain[-1] for node in crossing if node.device.iommu in ("on", None)}
+    ports = sorted(
+        n.short for n in tops if n.role == "root-port" and n.position and _redirect_bits(n)
+    )
+    if ports:
+        unread = "" if translated else "The IOMMU mode was not read; iommu=pt is the safe one. "
+        notes.append(
+            f"{unread}ACS also redirects at root port{'s' * (len(ports) > 1)} {listing(ports)}. "
+            "Pairs that share no switch cross the CPU either way, so that is left on. If copies "
+            "hang with iommu=pt too, name these ports in pci=disable_acs_redir=, which has cured "
+            "that on some machines and gives up their isolation."
+        )
+    return notes
+
+
+def _notes(mates: list[Routing], stuck: list[Node], refused: list[Case]) -> list[str]:
+    notes = []
+    if refused:
+        notes.append(
+            "On this CPU amdgpu stages a pair while any port on its way redirects, those below the "
+            "turn too. If setpci does not change its answer, use the kernel option and reboot."
         )
     if stuck:
         notes.append(

@@ -3,14 +3,22 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import permutations
+from weakref import WeakKeyDictionary
 
 from pcietopo.hardware.classes import may_use_rdma
+from pcietopo.hardware.ids import ATI
+from pcietopo.model.assumptions import Assumptions
+from pcietopo.model.device import ACS_REDIRECT_BITS
 from pcietopo.rules.acs import completion_outcome
 from pcietopo.rules.case import Case
+from pcietopo.rules.kernel import kernel_verdict
+from pcietopo.rules.permission import INFERRED
 from pcietopo.rules.routing import Routing
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
 from pcietopo.topology.tree import Node
+
+_CLEARED: WeakKeyDictionary[Machine, Machine] = WeakKeyDictionary()
 
 
 def peers_of_gpus(machine: Machine) -> list[Endpoint]:
@@ -32,11 +40,37 @@ def switch_mates(machine: Machine) -> Iterator[Routing]:
 def wants_p2p(routing: Routing) -> bool:
     """Whether the pair would send peer packets over PCIe, if ACS let it."""
     is_lost = any(routing.case.machine.state(end) == "lost" for end in routing.case.ends)
-    return not is_lost and not routing.used_fabric and routing.permission.value
+    if is_lost or routing.used_fabric:
+        return False
+    return routing.permission.value or (not routing.fabric and is_refused_for_acs(routing))
+
+
+def is_refused_for_acs(routing: Routing) -> bool:
+    """Whether amdgpu stages the pair only because Linux sees redirect on its way."""
+    case, machine = routing.case, routing.case.machine
+    are_amd = case.between_gpus and all(end.node.device.vendor_id == ATI for end in case.ends)
+    if not are_amd or not case.switch or routing.permission.value or machine.virtual:
+        return False
+    if machine.assumptions.choice("p2p") or kernel_verdict(case) != "unsupported":
+        return False
+    if machine not in _CLEARED:
+        assumptions = Assumptions(machine.assumptions.given | {"acs": "off"})
+        _CLEARED[machine] = Machine(machine.snapshot, assumptions, machine.rig)
+    cleared = _CLEARED[machine]
+    # The driver's own refusal was given with redirect on, so it does not bind.
+    src, dst = (cleared.gpus[end.address] for end in case.ends)
+    return INFERRED.decide(Case(cleared, src, dst)).value
 
 
 def diverting_ports(routing: Routing) -> list[Node]:
-    """For a pair under one switch: the port that diverts its requests, and its read data."""
+    """For a pair under one switch: the port that diverts its requests, and its read data.
+
+    Where Linux's test decides, every function that it looks at counts, below the turn too.
+    """
     case = routing.case
     ports = [case.src_turn] if routing.wiring.value in ("redirected", "blocked") else []
-    return ports + ([case.dst_turn] if completion_outcome(case.dst_turn) == "redirected" else [])
+    ports += [case.dst_turn] if completion_outcome(case.dst_turn) == "redirected" else []
+    if is_refused_for_acs(routing):
+        examined = (*case.src_branch, *case.dst_branch, case.trunk[0])
+        ports += [n for n in examined if n.device.acs and n.device.acs.enables(ACS_REDIRECT_BITS)]
+    return list(dict.fromkeys(ports))

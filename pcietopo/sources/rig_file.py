@@ -9,7 +9,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from pcietopo.errors import InputError
-from pcietopo.model.rig import RIG_VERSION, Place, Rig
+from pcietopo.hardware.model_names import names_a_product
+from pcietopo.model.rig import RIG_VERSION, Place, Rig, Uplink
 from pcietopo.sources.text import PathLike, display_name, read_text, tidy
 
 if sys.version_info >= (3, 11):
@@ -17,7 +18,16 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-_FENCED = re.compile(r"^```\w*\n(.*?)^```", re.MULTILINE | re.DOTALL)
+_FENCED = re.compile(r"^ {0,8}(?:```|~~~)(.{0,40})\n((?s:.*?))^ {0,8}(?:```|~~~)", re.MULTILINE)
+_SHELLS = ("sh", "bash", "shell", "console")
+_TABLES: dict[str, type[Place | Uplink]] = {"gpu": Place, "uplink": Uplink}
+_KEYS = "|".join({*Rig.model_fields, *Place.model_fields})
+_RIG_LINE = re.compile(rf"^[ \t]*(?:(?:{_KEYS}) *=|\[\[(?:gpu|uplink)]]).*", re.MULTILINE)
+_PLAIN_CAUSES = {
+    "string_type": "put it in double quotes",
+    "string_pattern_mismatch": "it is blank",
+    "too_short": "the list is empty",
+}
 _OTHER_WORDS = {
     "count": "gpus",
     "lanes": "min_width",
@@ -31,15 +41,8 @@ _OTHER_WORDS = {
 
 
 def read_rig(path: PathLike) -> Rig:
-    name, text = display_name(path), tidy(read_text(path))
-    fenced = _FENCED.search(text)
-    try:
-        document = tomllib.loads(fenced[1] if fenced else text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(
-            f"{name}: this is not valid TOML ({error}). Put text in straight double quotes, as in "
-            'riser = "x1"; `pcietopo export rig` writes a file to start from.'
-        ) from error
+    name = display_name(path)
+    document = _document(tidy(read_text(path)), name)
     version = document.get("version")
     if isinstance(version, int) and version > RIG_VERSION:
         raise InputError(
@@ -48,6 +51,11 @@ def read_rig(path: PathLike) -> Rig:
         )
     if not document.keys() - {"version"}:
         raise InputError(f"{name}: it asks for nothing. Start with a line such as gpus = 8.")
+    if empty := [table for table in _TABLES if document.get(table) == []]:
+        raise InputError(
+            f"{name}: {empty[0]} = [] asks for nothing. Take it out, or write [[{empty[0]}]] "
+            "tables. For the count of GPUs, write gpus = 8."
+        )
     try:
         rig = Rig.model_validate(document)
     except ValidationError as error:
@@ -55,28 +63,61 @@ def read_rig(path: PathLike) -> Rig:
         first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
         raise InputError(f"{name}: {_explain(dict(first))}") from error
     _refuse_contradictions(rig, name)
+    _refuse_empty_demands(rig, name)
     return rig
+
+
+def _document(text: str, name: str) -> dict[str, Any]:
+    """A file that was pasted from a forum may hold its keys in several fenced blocks."""
+    fenced = _FENCED.findall(text)
+    if fenced and (stray := _RIG_LINE.search(_FENCED.sub("", text))):
+        raise InputError(
+            f"{name}: {stray[0].strip()!r:.60} is outside the ``` fences. Take the fences out."
+        )
+    blocks = [block for language, block in fenced if language.strip() not in _SHELLS]
+    document: dict[str, Any] = {}
+    for block in blocks or [text]:
+        for key, value in _parse(block, name).items():
+            if key in _TABLES and isinstance(value, list) and isinstance(document.get(key), list):
+                document[key] += value
+            elif document.setdefault(key, value) is not value and document[key] != value:
+                raise InputError(f"{name}: two fenced blocks disagree on {key!r}. Keep one.")
+    return document
+
+
+def _parse(text: str, name: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{name}: this is not valid TOML ({error}). Put text in straight double quotes, as in "
+            'riser = "x1"; `pcietopo export rig` writes a file to start from.'
+        ) from error
 
 
 def _explain(error: dict[str, Any]) -> str:
     path = error["loc"]
-    in_table = path[0] == "gpu" and len(path) > 2
-    key = str(path[2] if in_table else path[0])
-    where = f" in [[gpu]] number {path[1] + 1}" if in_table else ""
+    table = path[0] if path[0] in _TABLES and len(path) > 2 else None
+    key = str(path[2] if table else path[0])
+    where = f" in [[{table}]] number {path[1] + 1}" if table else ""
     if error["type"] == "missing":
         return f"there is no {key}{where}. `pcietopo export rig` lists this machine's."
     if error["type"] == "extra_forbidden":
-        return f"unknown key {key!r}{where}. {_suggest(key, in_table)}"
+        return f"unknown key {key!r}{where}. {_suggest(key, table)}"
     if key == "gpu":
         return "gpu must be a list of [[gpu]] tables. For the count, write gpus = 8."
-    cause = error["msg"].removeprefix("Value error, ")
+    if key == "uplink":
+        return "uplink must be a list of [[uplink]] tables. For one width, write uplink_width = 8."
+    cause = _PLAIN_CAUSES.get(error["type"]) or error["msg"].removeprefix("Value error, ")
     return f"{key} = {error['input']!r:.60}{where} is not valid: {cause[0].lower()}{cause[1:]}."
 
 
-def _suggest(key: str, in_table: bool) -> str:
-    here, elsewhere = (Place, Rig) if in_table else (Rig, Place)
-    if key in elsewhere.model_fields:
-        return f"It belongs {'above the first' if in_table else 'under a'} [[gpu]] line."
+def _suggest(key: str, table: str | None) -> str:
+    here = _TABLES[table] if table else Rig
+    if table != "gpu" and key in Place.model_fields:
+        return "It belongs under a [[gpu]] line."
+    if key in Rig.model_fields:
+        return "It belongs above the first [[gpu]] or [[uplink]] line."
     words = {word: valid for word, valid in _OTHER_WORDS.items() if valid in here.model_fields}
     words |= {valid: valid for valid in here.model_fields}
     (nearest,) = difflib.get_close_matches(key.lower()[:100], words, n=1, cutoff=0)
@@ -84,11 +125,34 @@ def _suggest(key: str, in_table: bool) -> str:
 
 
 def _refuse_contradictions(rig: Rig, name: str) -> None:
-    for key in ("position", "label"):
-        values = Counter(filter(None, (getattr(place, key) for place in rig.gpu)))
+    for table, key in (("gpu", "position"), ("gpu", "label"), ("uplink", "position")):
+        values = Counter(filter(None, (getattr(one, key) for one in getattr(rig, table))))
         if twice := [value for value, uses in values.items() if uses > 1]:
-            raise InputError(f"{name}: two [[gpu]] tables have the {key} {twice[0]!r}. Change one.")
+            raise InputError(
+                f"{name}: two [[{table}]] tables have the {key} {twice[0]!r}. Change one."
+            )
     if rig.gpus is not None and len(rig.gpu) > rig.gpus:
         raise InputError(
             f"{name}: it says gpus = {rig.gpus} but has {len(rig.gpu)} [[gpu]] tables. Mend one."
         )
+
+
+def _refuse_empty_demands(rig: Rig, name: str) -> None:
+    """These look like demands, and any machine would meet them."""
+    for model in (model for asked in (rig, *rig.gpu) for model in asked.model or ()):
+        if not names_a_product(model):
+            raise InputError(
+                f'{name}: model = {model!r} names no product. Write "RTX 3090" or "10de:2204".'
+            )
+    members = Counter(place.direct_group for place in rig.gpu if place.direct_group is not None)
+    if alone := [group for group, size in members.items() if size == 1]:
+        raise InputError(
+            f"{name}: direct_group = {alone[0]} has one GPU, so no pair. Give that number to "
+            "another [[gpu]], or take it out."
+        )
+    for uplink in rig.uplink:
+        if not uplink.min_width and not uplink.min_gen:
+            raise InputError(
+                f"{name}: the [[uplink]] at {uplink.position} asks for nothing. Give it min_width "
+                "or min_gen."
+            )

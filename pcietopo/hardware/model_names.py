@@ -1,0 +1,81 @@
+"""Whether a GPU is the model that someone names. Drivers, databases and people spell it apart."""
+
+import re
+
+from pcietopo.hardware.gpu_models import find_model, product_name
+from pcietopo.model.device import Device
+
+_IDS = re.compile("(?:0x)?([0-9a-f]{4}):(?:0x)?([0-9a-f]{4})")
+_BRAND = re.compile(r"\b(?:nvidia|amd|ati|intel|geforce|radeon|tesla|instinct)\b", re.IGNORECASE)
+_SPELLINGS = (
+    (r"\b(?:corporation|gpu|graphics|generation|edition|(?:hbm|gddr)\d\w?)\b", " "),
+    (r"\b(rtx|gtx|rx)(?=a?\d)", r"\1 "),
+    (r"(?<=\d)(ti|super|xtx?|gre|d)\b", r" \1"),
+    (r"\b(\d+) ?gb?\b", r"\1gb"),
+    (r"max-?q", "maxq"),
+    (r"mobile(?: / maxq)?", "laptop"),
+    (r"\bsxm(\d)", r"sxm sxm\1"),
+)
+# Each makes another product: "RTX 3090" does not mean a 3090 Ti.
+_VARIANTS = frozenset({"ti", "super", "xt", "xtx", "gre", "d", "ada", "laptop", "maxq"})
+# A name may leave these out, but two names that both give one must agree on it.
+_DETAILS = tuple(map(re.compile, [r"\d+gb", "sxm|pcie|nvl|oam", r"sxm\d", "workstation|server"]))
+
+
+def names_a_product(name: str) -> bool:
+    """False for a brand alone, or mere punctuation."""
+    return bool(_words(name))
+
+
+def is_model(wanted: str, device: Device, driver_name: str | None) -> bool | None:
+    """``wanted`` is ids or a name. None where what is known fits it, and other products too."""
+    if ids := _IDS.fullmatch(wanted.strip().lower()):
+        return device.ids == f"{ids[1]}:{ids[2]}" if device.device_id else None
+    model = find_model(device)
+    names = [driver_name, model.name if model else None]
+    # A database that is older than the card has its chip alone, with no product in brackets.
+    if device.name and ("[" in device.name or _BRAND.search(device.name)):
+        names.append(device.name)
+    answers = {_compare(wanted, name) for name in names if name}
+    if True in answers:
+        return True
+    return False if False in answers else None
+
+
+def _compare(wanted: str, name: str) -> bool | None:
+    asked, have = _words(wanted), _words(name)
+    if asked == have:
+        return True
+    if re.fullmatch(r"(?:Navi|Vega) \d+", name):
+        return None  # A chip, of which several products are made.
+    if _numbers(asked) and not _numbers(asked) & _numbers(have):
+        return False
+    if "/" in _respell(name):
+        return None  # One id stands for several, as in "RX 7900 XT/7900 XTX".
+    if _numbers(have) and not _numbers(asked):
+        return None if asked <= have else False
+    # An RTX PRO 6000 is no RTX 6000, but a Radeon Pro W7900 is a W7900.
+    if (asked ^ have) & (_VARIANTS | {"pro"} if "rtx" in have else _VARIANTS):
+        return False
+    for detail in _DETAILS:
+        ours, theirs = ({*filter(detail.fullmatch, words)} for words in (asked, have))
+        if ours and theirs and not ours & theirs:
+            return False
+    return True if asked <= have else None
+
+
+def _respell(name: str) -> str:
+    text = _BRAND.sub(" ", product_name(name)).lower()
+    for pattern, replacement in _SPELLINGS:
+        text = re.sub(pattern, replacement, text)
+    return text
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall("[a-z0-9]+", _respell(name)))
+
+
+def _numbers(words: set[str]) -> set[str]:
+    """Such as ``4090`` and ``h100``."""
+    numbered = (word for word in words if re.search(r"\d", word))
+    return {word for word in numbered if not any(one.fullmatch(word) for one in _DETAILS)}

@@ -1,0 +1,45 @@
+"""Cards that came up in part: their own switch or their audio is on the bus, and no GPU."""
+
+from pcietopo.hardware.ids import ATI, NVIDIA
+from pcietopo.health.engine import Outcomes, Problem, Unknown
+from pcietopo.health.places import seat
+from pcietopo.topology.machine import Machine
+from pcietopo.topology.tree import Node, walk
+
+_AUDIO = "0403"
+# Beside its GPU a card may have audio, and a USB port with its controller.
+_SIDE_CLASSES = (_AUDIO, "0c03", "0c80")
+_ADVICE = (
+    "Unless the GPU was removed on purpose, check the card's power cables and its riser, see "
+    "`sudo dmesg`, and try a cold boot."
+)
+
+
+def cards_without_gpu(machine: Machine) -> Outcomes:
+    """A guest can be given any part of a card, so only a host is judged."""
+    for port in () if machine.virtual else machine.nodes.values():
+        part = _remnant(port) if port.is_port and not port.is_chip("card") else None
+        if part is None:
+            continue
+        kind = "own switch" if part.role == "upstream" else "audio function"
+        where = ", ".join(filter(None, [f"port {port.short}", seat(machine, port)]))
+        what = f"the card at {where} shows its {kind}, {part.short}, but no GPU"
+        # Only sysfs has these facts, and only sysfs is sure to list every function.
+        if not part.device.local_cpus and not part.device.power_state:
+            yield Unknown(f"{what}. Unless this listing was filtered or cut, the GPU is lost")
+        else:
+            yield Problem("error", (), what, _ADVICE, [part, port])
+
+
+def _remnant(port: Node) -> Node | None:
+    """The function that shows a graphics card on this port, if that card has no GPU."""
+    if not port.children:
+        return None
+    first = port.children[0]
+    is_switch = first.role == "upstream" and first.is_chip("card")
+    is_audio = first.device.class_id == _AUDIO and first.device.vendor_id in (NVIDIA, ATI)
+    # A GPU is function 0, and its audio follows it.
+    if not is_switch and (not is_audio or first.address.endswith(".0")):
+        return None
+    functions = (node.device for node in walk(port) if node.role == "endpoint")
+    return first if all(one.class_id in _SIDE_CLASSES for one in functions) else None

@@ -1,0 +1,70 @@
+"""What a watch can say beyond a check of one reading."""
+
+from collections.abc import Iterator
+
+from pcietopo.health.history import History
+from pcietopo.health.link_record import STEADY_SAMPLES
+from pcietopo.health.places import locate
+from pcietopo.health.run import SEVERITIES, Policy, run_checks
+from pcietopo.model.reports import CheckReport, Finding
+from pcietopo.topology.machine import Machine
+
+# Load that comes and goes between readings can pass for steady, now and then.
+_READINGS_PER_STRAY_FALL = 1000
+
+
+def earlier_errors(machine: Machine) -> list[Finding]:
+    """One step milder than ``check`` has them: they do not show that the fault goes on."""
+    findings: list[Finding] = run_checks(machine, Policy(only=["link-errors"]))["findings"]
+    return [
+        finding.model_copy(
+            update={
+                "severity": SEVERITIES[SEVERITIES.index(finding.severity) + 1],
+                "message": f"Before the watch began: {finding.message}",
+                "advice": "These are not in the watch's counts. `pcietopo check` judges them.",
+            }
+        )
+        for finding in findings
+        if finding.severity != "info"
+    ]
+
+
+def unsteady_links(history: History) -> Iterator[Finding]:
+    for gpu, seen in history.link_records():
+        where = locate(history.machine, gpu)
+        if seen.falls:
+            is_often = seen.falls >= max(
+                STEADY_SAMPLES, seen.loaded_readings / _READINGS_PER_STRAY_FALL
+            )
+            times = "once" if seen.falls == 1 else f"{seen.falls:,} times"
+            yield Finding(
+                rule="slow-link",
+                severity="warning" if is_often else "info",
+                devices=[gpu.address],
+                message=f"{where}: a link on its way lost speed or lanes {times} in "
+                f"{seen.loaded_readings:,} readings under steady load.",
+                advice="Links retrain when they are not clean. Reseat the card, swap the riser or "
+                "cable, or pin the slot to a lower generation."
+                if is_often
+                else "Too seldom to call a fault: a short pause in the work looks the same.",
+            )
+        if seen.idle_width:
+            yield Finding(
+                rule="lanes-lost",
+                severity="info",
+                devices=[gpu.address],
+                message=f"{where}: the link was slow and x{seen.idle_width} for a time, and "
+                "whether the card was idle then is not known.",
+                advice="Some cards narrow when idle. If this one was busy, suspect its riser.",
+            )
+
+
+def with_findings(report: CheckReport, more: list[Finding], fail_on: str) -> CheckReport:
+    severities = {finding.severity for finding in more}
+    status = report.status
+    if any(SEVERITIES.index(one) <= SEVERITIES.index(fail_on) for one in severities):
+        status = "fail"
+    elif status == "pass" and "warning" in severities:
+        status = "warn"
+    findings = sorted([*report.findings, *more], key=lambda one: SEVERITIES.index(one.severity))
+    return report.model_copy(update={"status": status, "findings": findings})
