@@ -26,7 +26,7 @@ from pcietopo.model.results import (
 )
 from pcietopo.model.snapshot import Snapshot
 from pcietopo.output.exports import EXPORTS
-from pcietopo.plan.diff import compare
+from pcietopo.plan.diff.compare import compare
 from pcietopo.plan.fix import plan_fix
 from pcietopo.rules.case import Case
 from pcietopo.rules.hops import trace

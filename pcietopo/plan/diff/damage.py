@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from pcietopo.model.reports import Change
-from pcietopo.plan.matching import Match
-from pcietopo.plan.naming import names
-from pcietopo.plan.symptoms import Sight, Symptoms, errors_grew
+from pcietopo.plan.diff.matching import Match
+from pcietopo.plan.diff.naming import names
+from pcietopo.plan.diff.symptoms import Sight, Symptoms, errors_grew
 
 
 def new_faults(before: Symptoms, after: Symptoms, matches: list[Match]) -> Iterator[Change]:

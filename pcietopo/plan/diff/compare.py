@@ -11,13 +11,13 @@ from pcietopo.health.places import by_index, listing, pair_listing
 from pcietopo.model.address import is_placeholder
 from pcietopo.model.device import AcsBit
 from pcietopo.model.reports import Change
-from pcietopo.plan.absences import absence_hints, follow_absence
-from pcietopo.plan.damage import new_faults
-from pcietopo.plan.faults import follow_faults
-from pcietopo.plan.matching import Match, match_cards
-from pcietopo.plan.naming import link_name, name, names
-from pcietopo.plan.nics import nic_changes
-from pcietopo.plan.symptoms import Symptoms
+from pcietopo.plan.diff.absences import absence_hints, follow_absence
+from pcietopo.plan.diff.damage import new_faults
+from pcietopo.plan.diff.faults import follow_faults
+from pcietopo.plan.diff.matching import Match, match_cards
+from pcietopo.plan.diff.naming import link_name, name, names
+from pcietopo.plan.diff.nics import nic_changes
+from pcietopo.plan.diff.symptoms import Symptoms
 from pcietopo.rules.case import Case
 from pcietopo.rules.diversions import peers_of_gpus
 from pcietopo.rules.fabric import links_unread

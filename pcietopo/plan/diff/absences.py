@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from pcietopo.model.reports import Change
-from pcietopo.plan.matching import Match
-from pcietopo.plan.naming import name
+from pcietopo.plan.diff.matching import Match
+from pcietopo.plan.diff.naming import name
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
 

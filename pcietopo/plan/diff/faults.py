@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from pcietopo.health.places import listing
 from pcietopo.model.reports import Change
-from pcietopo.plan.matching import Match
-from pcietopo.plan.naming import name
-from pcietopo.plan.symptoms import Sight, Symptoms, is_alike, shows
+from pcietopo.plan.diff.matching import Match
+from pcietopo.plan.diff.naming import name
+from pcietopo.plan.diff.symptoms import Sight, Symptoms, is_alike, shows
 from pcietopo.topology.paths import Endpoint
 
 # Address space is the firmware's doing, so a swap says nothing of bar-unassigned.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from pcietopo.output.rig_file import rig_text
+from pcietopo.output.exports.rig import rig_text
 from pcietopo.topology.machine import Machine
 
 EXPORTS: dict[str, Callable[[Machine], tuple[str, list[str]]]] = {"rig": rig_text}

@@ -1,0 +1,1 @@
+"""What changed between two readings, and where a fault went after a swap."""
