@@ -26,6 +26,7 @@ __all__ = [
     "ExplainReport",
     "ExportReport",
     "FixReport",
+    "FleetReport",
     "Gpu",
     "InputError",
     "MatrixReport",
@@ -33,11 +34,13 @@ __all__ = [
     "OutputError",
     "Pair",
     "PcietopoError",
+    "PickReport",
     "ProbeError",
     "ProbeInterrupted",
     "ShowReport",
     "Snapshot",
     "Topology",
+    "TrafficReport",
     "UsageError",
     "VerifyReport",
     "Watch",
@@ -48,8 +51,10 @@ __all__ = [
     "explain",
     "export",
     "fix",
+    "fleet",
     "load",
     "matrix",
+    "pick",
     "predict",
     "predict_all",
     "probe",
@@ -57,6 +62,7 @@ __all__ = [
     "show",
     "snapshot",
     "to_dot",
+    "traffic",
     "verify",
     "watch",
 ]
@@ -70,8 +76,10 @@ if TYPE_CHECKING:
         explain,
         export,
         fix,
+        fleet,
         load,
         matrix,
+        pick,
         predict,
         predict_all,
         probe,
@@ -79,11 +87,13 @@ if TYPE_CHECKING:
         show,
         snapshot,
         to_dot,
+        traffic,
         verify,
         watch,
     )
     from pcietopo.health.watch import Watch
     from pcietopo.model.measurement import Measurement
+    from pcietopo.model.plans import FleetReport, PickReport, TrafficReport
     from pcietopo.model.reports import CheckReport, DiffReport, ExportReport, FixReport, WatchEvent
     from pcietopo.model.results import (
         ExplainReport,

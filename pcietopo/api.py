@@ -1,7 +1,7 @@
 """The public functions. Each command of the program is one call of these."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +13,7 @@ from pcietopo.measure.readers import probe_run, read_runs
 from pcietopo.measure.verify import judge
 from pcietopo.model.assumptions import AssumeArgument, Assumptions
 from pcietopo.model.measurement import Measurement, Run
+from pcietopo.model.plans import FleetReport, PickReport, TrafficReport
 from pcietopo.model.record import Missing
 from pcietopo.model.reports import CheckReport, DiffReport, ExportReport, FixReport
 from pcietopo.model.reports import WatchEvent as WatchEvent
@@ -25,12 +26,11 @@ from pcietopo.model.results import (
     VerifyReport,
 )
 from pcietopo.model.snapshot import Snapshot
-from pcietopo.output.exports import EXPORTS
 from pcietopo.plan.diff.compare import compare
 from pcietopo.plan.fix import plan_fix
 from pcietopo.rules.case import Case
 from pcietopo.rules.hops import trace
-from pcietopo.rules.predict import every_case, predict_pair
+from pcietopo.rules.predict import every_pair, predict_pair
 from pcietopo.rules.routing import Routing
 from pcietopo.sources import redact as redaction
 from pcietopo.sources.inputs import read_example, read_inputs
@@ -133,7 +133,7 @@ def predict(topo: Topology, src: int | str, dst: int | str) -> Pair:
 
 def predict_all(topo: Topology, *, nics: bool = False) -> list[Pair]:
     """Every ordered pair of GPUs; with ``nics``, each GPU to and from each NIC as well."""
-    return [predict_pair(Routing(case)) for case in every_case(topo._machine, nics)]
+    return every_pair(topo._machine, nics)
 
 
 def show(topo: Topology) -> ShowReport:
@@ -269,19 +269,84 @@ def fix(topo: Topology) -> FixReport:
     return FixReport(**plan_fix(topo._machine), **_envelope(topo))
 
 
-def export(topo: Topology, kind: str) -> ExportReport:
-    """A file that describes the machine, in ``text``. The kind ``rig`` is for ``check``."""
-    if kind not in EXPORTS:
-        raise UsageError(f"cannot export {kind!r}: choose from {', '.join(EXPORTS)}")
-    text, notes = EXPORTS[kind](topo._machine)
+def traffic(
+    topo: Topology,
+    flows: Sequence[str | Sequence[int | str]] = (),
+    *,
+    pattern: str | None = None,
+    gpus: Sequence[int | str] | None = None,
+) -> TrafficReport:
+    """Upper bounds for transfers that run at once. A flow is ``"0:2"``, or ``(0, "host")``.
+
+    ``pattern`` is ring, all-to-all, to-host or from-host, over ``gpus`` or else over all.
+    """
+    from pcietopo.plan.traffic.flows import wanted_flows
+    from pcietopo.plan.traffic.run import plan_traffic
+
+    flows = [flows] if isinstance(flows, str) else flows
+    wanted = wanted_flows(topo._machine, flows, pattern, gpus)
+    return TrafficReport(**plan_traffic(topo._machine, wanted), **_envelope(topo))
+
+
+def pick(topo: Topology, n: int, *, exclude: Sequence[int | str] = ()) -> PickReport:
+    """The ``n`` GPUs whose best ring is fastest, and the variables that give them to a job."""
+    from pcietopo.plan.pick.run import plan_pick
+
+    exclude = [exclude] if isinstance(exclude, int | str) else exclude
+    return PickReport(**plan_pick(topo._machine, n, exclude), **_envelope(topo))
+
+
+def export(
+    topo: Topology | None, kind: str, *, address_map: Mapping[int | str, str] | None = None
+) -> ExportReport:
+    """A file, in ``text``: rig, nccl, slurm, prometheus, ansible, graphml or schema.
+
+    ``schema`` needs no machine. For ``nccl``, ``address_map`` gives devices' addresses in a guest.
+    """
+    from pcietopo.output.exports import EXPORTS, nccl, schema
+
+    if kind not in (kinds := [*EXPORTS, "schema"]):
+        raise UsageError(f"cannot export {kind!r}: choose from {', '.join(kinds)}")
+    if address_map and kind != "nccl":
+        raise UsageError(f"cannot export {kind} with an address map: that is for nccl")
+    if kind == "schema":
+        envelope: dict[str, Any] = {"modelled": False, "assumptions": {}, "missing": []}
+        return ExportReport(kind=kind, text=schema.schema_text(), notes=[], **envelope)
+    if topo is None:
+        raise UsageError(f"cannot export {kind} of no machine: give a result of scan or load")
+    machine = topo._machine
+    text, notes = nccl.topology_xml(machine, address_map) if address_map else EXPORTS[kind](machine)
     return ExportReport(kind=kind, text=text, notes=notes, **_envelope(topo))
 
 
-def to_dot(topo: Topology, *, all_devices: bool = False) -> str:
-    """The diagram as Graphviz text. It needs no ``dot`` program."""
+def fleet(
+    *paths: PathLike,
+    assume: AssumeArgument | None = None,
+    expect: PathLike | None = None,
+    progress: Callable[[float, str], None] | None = None,
+) -> FleetReport:
+    """Hosts grouped by layout, and how the odd ones differ. A path is a host, or a folder of them.
+
+    ``expect`` gives labels. ``progress`` is called with the share that is done and the next host.
+    """
+    from pcietopo.plan.fleet.run import survey_fleet
+
+    assumptions, rig = Assumptions.parse(assume), None if expect is None else read_rig(expect)
+    found = survey_fleet(
+        paths,
+        lambda path: Machine(read_inputs([path]), assumptions, rig),
+        progress or (lambda done, host: None),
+    )
+    return FleetReport(**found, assumptions=assumptions.given)
+
+
+def to_dot(
+    topo: Topology, *, all_devices: bool = False, traffic: TrafficReport | None = None
+) -> str:
+    """The diagram as Graphviz text, with the flows of ``traffic``. It needs no ``dot`` program."""
     from pcietopo.output.dot import diagram
 
-    return diagram(topo._machine, topo.graph, all_devices)
+    return diagram(topo._machine, topo.graph, all_devices, traffic)
 
 
 def _routing(topo: Topology, src: int | str, dst: int | str) -> Routing:

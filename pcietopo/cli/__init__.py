@@ -6,7 +6,7 @@ Each command imports its output late, so that ``--help`` stays quick.
 import click
 
 import pcietopo
-from pcietopo.cli import looking, measuring, minding
+from pcietopo.cli import looking, measuring, minding, planning
 from pcietopo.cli.options import Program
 
 _COMMANDS = (
@@ -20,7 +20,10 @@ _COMMANDS = (
     minding.fix,
     looking.snapshot,
     minding.diff,
-    minding.export,
+    planning.traffic,
+    planning.pick,
+    planning.export,
+    planning.fleet,
 )
 
 

@@ -7,33 +7,25 @@ import click
 
 import pcietopo
 from pcietopo.cli.options import OUTPUT_PATH, Source, json_option, knowledge_options, source_options
-from pcietopo.cli.printing import is_stdout, print_json, print_report
+from pcietopo.cli.printing import Drawing, drawing_options, is_stdout, print_json, print_report
 
 
 @click.command(epilog="Example: pcietopo show --example mining-rig -o rig.svg")
 @source_options
 @knowledge_options
 @click.option("--all", "all_devices", is_flag=True, help="Add other devices and empty ports.")
-@click.option("--dot", is_flag=True, help="Print the diagram as Graphviz text.")
-@click.option("-o", "--output", type=OUTPUT_PATH, help="Write a .svg, .png, .pdf or .dot file.")
+@drawing_options
 @json_option
 def show(source: Source, all_devices: bool, dot: bool, output: Path | None, as_json: bool) -> None:
     """Draw the tree down to each GPU."""
-    from pcietopo.output import files, show_text, terminal
+    from pcietopo.output import show_text, terminal
 
-    if is_stdout(output):
-        dot, output = True, None
-    if as_json and dot and not output:
-        raise pcietopo.UsageError("--dot and --json both print: give one, or add -o FILE")
-    topo = source.read()
-    if output:
-        source.protect(output)
-        files.write_diagram(output, pcietopo.to_dot(topo, all_devices=all_devices))
-    elif dot:
-        click.echo(pcietopo.to_dot(topo, all_devices=all_devices).encode(), nl=False)
+    drawing, topo = Drawing(dot, output, as_json), source.read()
+    if drawing.is_wanted:
+        drawing.put(source, pcietopo.to_dot(topo, all_devices=all_devices))
     if as_json:
         print_json(pcietopo.show(topo).model_dump(mode="json"))
-    elif dot or output:
+    elif drawing.is_wanted:
         terminal.print_missing(terminal.make_console(stderr=True), topo.missing)
     else:
         console = terminal.make_console()

@@ -4,13 +4,11 @@ import json
 import sys
 from contextlib import nullcontext, suppress
 from dataclasses import replace
-from pathlib import Path
 
 import click
 
 import pcietopo
 from pcietopo.cli.options import (
-    OUTPUT_PATH,
     Source,
     json_option,
     knowledge_options,
@@ -19,7 +17,7 @@ from pcietopo.cli.options import (
     split_lists,
     stopping_gently,
 )
-from pcietopo.cli.printing import is_stdout, print_json, print_report
+from pcietopo.cli.printing import print_json, print_report
 
 _fail_on_option = click.option(
     "--fail-on",
@@ -156,28 +154,3 @@ def fix(source: Source, as_json: bool) -> None:
     else:
         click.echo(fix_script(topo._machine, report), nl=False)
     sys.exit(report.exit_code)
-
-
-@click.command(epilog="Example: sudo pcietopo export rig -o rig.toml")
-@click.argument("kind")
-@source_options
-@knowledge_options
-@click.option("-o", "--output", type=OUTPUT_PATH, help="Write this file instead of printing.")
-@json_option
-def export(source: Source, kind: str, output: Path | None, as_json: bool) -> None:
-    """Write a file that describes this machine.
-
-    KIND is `rig`: what a good machine should be, for `check --expect`.
-    """
-    from pcietopo.output import files, terminal
-
-    report = pcietopo.export(source.read(), kind)
-    if output and not is_stdout(output):
-        source.protect(output)
-        files.write_atomically(output, report.text.encode())
-    elif not as_json:
-        click.echo(report.text.encode(), nl=False)
-    if as_json:
-        print_json(report.model_dump(mode="json"))
-    for note in () if as_json else report.notes:
-        terminal.say(terminal.make_console(stderr=True), note, first="Note: ")

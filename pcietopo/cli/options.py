@@ -104,7 +104,7 @@ def split_lists(items: tuple[str, ...]) -> list[str]:
     return names
 
 
-def _parse_assume(items: tuple[str, ...]) -> dict[str, list[str]]:
+def parse_assume(items: tuple[str, ...]) -> dict[str, list[str]]:
     assume: dict[str, list[str]] = {}
     for item in items:
         key, equals, value = item.partition("=")
@@ -141,20 +141,20 @@ def source_options(command: Command) -> Command:
         expect: str | None = None,
         **arguments: Any,
     ) -> None:
-        source = Source(paths, example, not no_nvml, _parse_assume(assume), expect)
+        source = Source(paths, example, not no_nvml, parse_assume(assume), expect)
         command(source=source, **arguments)
 
     return with_source
 
 
-_assume_option = click.option(
+assume_option = click.option(
     "--assume",
     multiple=True,
     metavar="KEY=VALUE",
     help="A what-if, or what a dump cannot tell: acs=on|off, p2p=on|off, iommu=off|pt|on, "
     "tree=real, gpu=VVVV:DDDD, riser=GPU:x1. Repeatable.",
 )
-_expect_option = click.option(
+expect_option = click.option(
     "--expect",
     metavar="RIG.toml",
     type=click.Path(readable=False),
@@ -164,7 +164,7 @@ _expect_option = click.option(
 
 def knowledge_options(command: Command) -> Command:
     """What the user knows of the machine. It goes below ``source_options``, which takes it."""
-    return _assume_option(_expect_option(command))
+    return assume_option(expect_option(command))
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 import pcietopo
+from pcietopo.cli.options import OUTPUT_PATH, Command, Source
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -17,6 +18,32 @@ if TYPE_CHECKING:
 
 def is_stdout(output: Path | None) -> bool:
     return str(output) == "-"
+
+
+def drawing_options(command: Command) -> Command:
+    dot = click.option("--dot", is_flag=True, help="Print the diagram as Graphviz text.")
+    words = "Draw a .svg, .png, .pdf or .dot file."
+    return dot(click.option("-o", "--output", type=OUTPUT_PATH, help=words)(command))
+
+
+class Drawing:
+    """Where ``--dot`` and ``-o`` send a diagram."""
+
+    def __init__(self, dot: bool, output: Path | None, as_json: bool) -> None:
+        self._file = None if is_stdout(output) else output
+        self.is_wanted = dot or output is not None
+        self.is_printed = self.is_wanted and self._file is None
+        if self.is_printed and as_json:
+            raise pcietopo.UsageError("--dot and --json both print: give one, or add -o FILE")
+
+    def put(self, source: Source, diagram: str) -> None:
+        from pcietopo.output.files import write_diagram
+
+        if self._file:
+            source.protect(self._file)
+            write_diagram(self._file, diagram)
+        else:
+            click.echo(diagram.encode(), nl=False)
 
 
 def print_json(document: object) -> None:

@@ -31,10 +31,23 @@ class Platform:
     """The most that the root complex forwards, however fast the links."""
     socket_link_gbs: Span | None = None
     """The most that one copy gets across sockets."""
+    socket_ceiling_gbs: float | None = None
+    """All links between two sockets together, one way, on the family's best part and board."""
 
 
-def _zen(name: str, ids: Ids, cpus: tuple[tuple[int, int, int], ...], across: Span) -> Platform:
-    return Platform(name, "amd", ids, cpus, zen=True, socket_link_gbs=across)
+def _zen(
+    name: str, ids: Ids, cpus: tuple[tuple[int, int, int], ...], across: Span, link_gts: float
+) -> Platform:
+    """Up to four links of 16 lanes join the sockets."""
+    ceiling = 4 * 16 * link_gts / 8
+    return Platform(
+        name, "amd", ids, cpus, zen=True, socket_link_gbs=across, socket_ceiling_gbs=ceiling
+    )
+
+
+def _intel_links(count: int, link_gts: float) -> float:
+    """QPI and UPI carry two bytes a transfer."""
+    return round(count * link_gts * 2, 1)
 
 
 def _models(*models: int) -> tuple[tuple[int, int, int], ...]:
@@ -50,20 +63,23 @@ PLATFORMS = (
         Ids(AMD, "1450 1453", r"Family 17h \(Models 00h-0fh\)"),
         ((0x17, 0x00, 0x0F),),
         (8, 14),
+        link_gts=10.7,
     ),
     _zen(
         "AMD Zen 2/3",
         Ids(AMD, "1480 1483", "Starship/Matisse"),
         ((0x17, 0x30, 0x3F), (0x17, 0x70, 0x7F), (0x19, 0x00, 0x0F), (0x19, 0x20, 0x2F)),
         (21, 23.5),
+        link_gts=18,
     ),
     _zen(
         "AMD Genoa",
         Ids(AMD, "14a4 14a5 14aa 14ab", "Genoa"),
         ((0x19, 0x10, 0x1F), (0x19, 0xA0, 0xAF)),
         (36, 42),
+        link_gts=32,
     ),
-    _zen("AMD Turin", Ids(AMD, "153a 153e", "Turin"), ((0x1A, 0x00, 0x1F),), (36, 56)),
+    _zen("AMD Turin", Ids(AMD, "153a 153e", "Turin"), ((0x1A, 0x00, 0x1F),), (36, 56), 32),
     Platform(
         "AMD Ryzen",
         "amd",
@@ -78,6 +94,7 @@ PLATFORMS = (
         _models(0x2D, 0x3E),
         forwarding_share=_INTEL_SHARE,
         forwarding_gbs=(7.4, 9.0),
+        socket_ceiling_gbs=_intel_links(2, 8),
     ),
     Platform(
         "Intel Xeon E5 v3/v4",
@@ -85,6 +102,7 @@ PLATFORMS = (
         Ids(INTEL, "2f00-2f0b 6f00-6f0b", "Xeon E7 v[34]"),
         _models(0x3F, 0x4F, 0x56),
         forwarding_share=_INTEL_SHARE,
+        socket_ceiling_gbs=_intel_links(2, 9.6),
     ),
     Platform(
         "Intel Skylake-SP",
@@ -92,6 +110,7 @@ PLATFORMS = (
         Ids(INTEL, "2020 2030-2033", "Sky Lake-E"),
         _models(0x55),
         forwarding_share=_INTEL_SHARE,
+        socket_ceiling_gbs=_intel_links(3, 10.4),
     ),
     Platform(
         "Intel Ice Lake-SP",
@@ -99,6 +118,7 @@ PLATFORMS = (
         Ids(INTEL, "347a-347d"),
         _models(0x6A, 0x6C),
         forwarding_share=_INTEL_SHARE,
+        socket_ceiling_gbs=_intel_links(3, 11.2),
     ),
     Platform(
         "Intel Sapphire Rapids or later",
@@ -106,6 +126,7 @@ PLATFORMS = (
         Ids(INTEL, "352a-352d 0db0-0db9"),
         _models(0x8F, 0xCF, 0xAD, 0xAE, 0xAF),
         forwarding_share=(0.66, 0.78),
+        socket_ceiling_gbs=_intel_links(6, 24),
     ),
     Platform(
         "Intel Core",

@@ -174,6 +174,8 @@ class Device(Record):
     name: str | None = None
     serial: str | None = None
     driver: str | None = None
+    nvidia_minor: Natural | None = None
+    """Of /dev/nvidiaN, where /proc gives it."""
 
     parent: Address | None = None
     on_root_bus: bool | None = None

@@ -46,6 +46,11 @@ def generation_of(speed: str | None) -> int | None:
         return None
 
 
+def speed_words(gen: int) -> str:
+    """As sysfs has it."""
+    return f"{_TRANSFERS_AND_CODING[gen][0]} GT/s PCIe"
+
+
 def nvlink_rate(reported_mbs: int) -> float:
     """One NVLink's line rate from the speed that the driver reports."""
     return _NVLINK_PAYLOAD_MBS.get(reported_mbs, reported_mbs) / 1000

@@ -19,7 +19,7 @@ def _without(prefix: str) -> BeforeValidator:
         match = re.fullmatch(rf"(?:{prefix})? ?([0-9]{{1,2}})", str(value).strip(), re.IGNORECASE)
         return int(match[1]) if match else str(value)
 
-    return BeforeValidator(number)
+    return BeforeValidator(number, json_schema_input_type=int | str)
 
 
 def _width(lanes: int) -> int:
@@ -54,16 +54,17 @@ def _unless_blank(value: object) -> object:
     return None if isinstance(value, str) and not value.strip() else value
 
 
+_ONE_OR_MANY = BeforeValidator(_as_list, json_schema_input_type=str | list[str])
 Lanes = Annotated[int, _without("x"), AfterValidator(_width)]
 Gen = Annotated[Generation, _without("gen")]
 Count = Annotated[StrictInt, Field(ge=0)]
 Text = Annotated[str, Field(pattern=r"\S", max_length=200)]
 Position = Annotated[str, AfterValidator(_position)]
-Models = Annotated[tuple[Text, ...], BeforeValidator(_as_list), Field(min_length=1)]
+Models = Annotated[tuple[Text, ...], Field(min_length=1), _ONE_OR_MANY]
 Routes = Annotated[
     tuple[Literal["nvlink", "xgmi", "direct", "via-cpu", "staged"], ...],
-    BeforeValidator(_as_list),
     Field(min_length=1),
+    _ONE_OR_MANY,
 ]
 
 

@@ -26,6 +26,7 @@ class Cpu(Record):
     model: int | None = None
     name: str | None = None
     sockets: Natural | None = None
+    cores_per_socket: Natural | None = None
 
 
 class NumaNode(Record):
@@ -97,6 +98,8 @@ class DriverGpu(Record):
     vendor_id: HexId
     device_id: HexId | None = None
     index: Natural | None = None
+    minor: Natural | None = None
+    """Of /dev/nvidiaN, or of /dev/dri/renderDN."""
     name: str | None = None
     uuid: str | None = None
     numa_node: Natural | None = None

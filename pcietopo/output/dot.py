@@ -9,7 +9,9 @@ import graphviz
 import networkx as nx
 
 from pcietopo.model.address import is_placeholder
+from pcietopo.model.plans import TrafficReport
 from pcietopo.output import words
+from pcietopo.output.dot_flows import Overlay
 from pcietopo.output.escape import printable
 from pcietopo.output.outline import CHIP_KINDS, Item, outline
 from pcietopo.topology.machine import Machine
@@ -24,14 +26,18 @@ _FILLS = {
     "chipset": "#ece3f7",
     "thunderbolt": "#fdecc8",
 }
+_FLOW, _FULL = "#1f5fbf", "#a0129b"
 _ALERT_FILL = "#fbdedb"
 _FABRIC = "nvswitches"
 _NARROW_STYLE = {"style": "dashed", "color": _NARROW}
 
 
-def diagram(machine: Machine, graph: "nx.Graph[str]", all_devices: bool) -> str:
-    drawing = _Drawing(machine, graph)
-    tops = outline(machine, graph, all_devices)
+def diagram(
+    machine: Machine, graph: "nx.Graph[str]", all_devices: bool, traffic: TrafficReport | None
+) -> str:
+    overlay = Overlay(machine, traffic)
+    drawing = _Drawing(machine, graph, overlay)
+    tops = outline(machine, graph, all_devices, keep=overlay.ends)
     clusters = [(title, list(group)) for title, group in groupby(sorted(tops, key=_place), _place)]
     # Graphviz stacks clusters from the bottom up.
     for number, (title, group) in enumerate(reversed(clusters)):
@@ -40,6 +46,7 @@ def diagram(machine: Machine, graph: "nx.Graph[str]", all_devices: bool) -> str:
             for top in group:
                 drawing.add(cluster, top)
     drawing.add_nvlinks()
+    drawing.add_flows()
     drawing.add_caption(has_gpus=bool(machine.gpus))
     return str(drawing.dot.source)
 
@@ -83,8 +90,9 @@ def _nvlink_style(gbs: float | None) -> dict[str, str]:
 
 
 class _Drawing:
-    def __init__(self, machine: Machine, graph: "nx.Graph[str]") -> None:
+    def __init__(self, machine: Machine, graph: "nx.Graph[str]", overlay: Overlay) -> None:
         self.machine = machine
+        self.overlay = overlay
         self.graph = graph
         self.has_dotted_lines = False
         self.dot = graphviz.Graph(
@@ -138,6 +146,9 @@ class _Drawing:
         lines += self._link_lines(item)
         if item.gpu:
             lines += [_font(note, _NVLINK) for note in words.nvlink_notes(self.graph, item.node)]
+        for text, is_full in self.overlay.load_lines(item.node):
+            lines.append(_font(f"<B>{text}</B>", _FULL) if is_full else _font(text, _GREY))
+        lines += [_font(text, _FLOW) for text in self.overlay.flow_lines(item.node)]
         return "<BR/>".join(lines)
 
     def _port_row(self, port: Item, name: str, in_use: bool) -> str:
@@ -169,7 +180,8 @@ class _Drawing:
             self.has_dotted_lines = True
             return {"style": "dotted"}
         style = {"penwidth": _thickness(item.link["ceiling_gbs"])}
-        return style | _NARROW_STYLE if self._is_narrow(item) else style
+        style |= _NARROW_STYLE if self._is_narrow(item) else {}
+        return style | {"color": _FULL} if self.overlay.is_full(item.node) else style
 
     def _is_narrow(self, item: Item) -> bool:
         return item.is_narrow and not self.machine.virtual
@@ -198,6 +210,11 @@ class _Drawing:
         for gpu, gbs in to_fabric.items():
             self.dot.edge(f"{_name(gpu)}:in:e", _FABRIC, **_nvlink_style(gbs))
 
+    def add_flows(self) -> None:
+        for flow in self.overlay.arrows:
+            ends = (f"{_name(end)}:in:e" for end in (flow.src, flow.dst))
+            self.dot.edge(*ends, constraint="false", dir="forward", color=_FLOW, penwidth="1.5")
+
     def add_caption(self, has_gpus: bool) -> None:
         legend = [
             (_font("<B>&#9473;&#9473;&#9473;</B>", _GREY), "PCIe at top speed; thicker is faster"),
@@ -205,12 +222,17 @@ class _Drawing:
             (_font("<B>&#9552;&#9552;&#9552;</B>", _NVLINK), "NVLink or xGMI"),
             (_font("<B>&#9650;</B>", _ALERT), "ACS can divert peer traffic at this port"),
         ]
+        if self.overlay.ends:
+            legend += [
+                (_font("<B>&#9472;&#9472;&#9654;</B>", _FLOW), "a flow"),
+                (_font("<B>&#9473;&#9473;&#9473;</B>", _FULL), "a full link"),
+            ]
         keys = [f'<TD>{key}</TD><TD ALIGN="LEFT">{_font(text, _INK)}</TD>' for key, text in legend]
         rows = [
             '<TD COLSPAN="4" ALIGN="LEFT"><B>Legend</B></TD>',
-            *map("".join, (keys[:2], keys[2:])),
+            *map("".join, (keys[first : first + 2] for first in range(0, len(keys), 2))),
         ]
-        notes = words.provisos(self.machine)
+        notes = self.overlay.captions + words.provisos(self.machine)
         if self.has_dotted_lines:
             notes.append("A dotted line has no link of its own.")
         if self.machine.virtual:

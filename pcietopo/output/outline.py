@@ -1,6 +1,6 @@
 """The graph as people see it: chips and cards, each with the port and link that lead to it."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -115,8 +115,10 @@ class Item:
         return self.gpu is not None or any(child.leads_to_gpu() for child in self.children)
 
 
-def outline(machine: Machine, graph: "nx.Graph[str]", all_devices: bool) -> list[Item]:
-    """The NUMA nodes, then whatever the input could not place below one."""
+def outline(
+    machine: Machine, graph: "nx.Graph[str]", all_devices: bool, keep: Collection[str] = ()
+) -> list[Item]:
+    """The NUMA nodes, then what could not be placed. ``keep`` names more devices to show."""
     gpus = {gpu.address: gpu for gpu in machine.records}
     below: dict[str | None, list[str]] = {}
     for node in graph:
@@ -141,7 +143,7 @@ def outline(machine: Machine, graph: "nx.Graph[str]", all_devices: bool) -> list
     turns = _turn_ports(machine)
     tops = [item for node in below.get(None, ()) for item in items(node, None, None)]
     tops.sort(key=lambda item: (item.kind != "numa", address_order(item.node)))
-    return _fold_system_functions(tops) if all_devices else _prune(tops)
+    return _fold_system_functions(tops) if all_devices else _prune(tops, keep)
 
 
 def _turn_ports(machine: Machine) -> set[str]:
@@ -170,11 +172,10 @@ def _nest_functions(items: list[Item]) -> list[Item]:
     return [item for item in items if item not in lesser]
 
 
-def _prune(items: list[Item]) -> list[Item]:
-    kept = [item for item in items if item.leads_to_gpu()]
-    for item in kept:
-        item.children = _prune(item.children)
-    return kept
+def _prune(items: list[Item], keep: Collection[str]) -> list[Item]:
+    for item in items:
+        item.children = _prune(item.children, keep)
+    return [item for item in items if item.gpu or item.children or item.node in keep]
 
 
 def _fold_system_functions(tops: list[Item]) -> list[Item]:

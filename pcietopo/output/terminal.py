@@ -49,6 +49,13 @@ def print_provisos(console: Console, machine: Machine) -> None:
         console.print()
 
 
+def print_notes(console: Console, notes: Sequence[str], gap: bool = True) -> None:
+    if notes and gap:
+        console.print()
+    for note in notes:
+        say(console, note, first="Note: ")
+
+
 def print_missing(console: Console, missing: Sequence[Missing]) -> None:
     if missing:
         console.print("\nNot seen:", style="bold")

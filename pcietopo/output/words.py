@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from pcietopo.model.plans import HOST
 from pcietopo.model.results import Gpu, Riser
 from pcietopo.topology.machine import Machine
 
@@ -78,6 +79,10 @@ def nvlink_notes(graph: "nx.Graph[str]", gpu: str) -> list[str]:
         total = sum(to_switches)
         notes.append(f"NVLink x{total} to NVSwitch" if total else "likely on NVSwitch")
     return notes
+
+
+def flow_end(machine: Machine, end: str) -> str:
+    return end if end == HOST else machine.title(machine.gpus.get(end) or machine.nics[end])
 
 
 def cpu_name(machine: Machine) -> str | None:

@@ -8,7 +8,6 @@ from pcietopo.health.places import by_index, listing
 from pcietopo.model.address import is_placeholder
 from pcietopo.model.assumptions import Assumptions
 from pcietopo.model.device import ACS_REDIRECT_BITS
-from pcietopo.model.results import Pair
 from pcietopo.plan.boot_options import kernel_option, overriding_entries
 from pcietopo.rules.acs import isolates_by_quirk
 from pcietopo.rules.case import Case
@@ -19,7 +18,7 @@ from pcietopo.rules.diversions import (
     switch_mates,
     wants_p2p,
 )
-from pcietopo.rules.predict import every_case, predict_pair
+from pcietopo.rules.predict import every_pair
 from pcietopo.rules.routing import Routing
 from pcietopo.sources.live import PASSTHROUGH_DRIVERS
 from pcietopo.topology.machine import Machine
@@ -59,8 +58,8 @@ def plan_fix(machine: Machine) -> dict[str, Any]:
             *_iommu_notes(machine, peers),
             *_notes(mates, stuck, refused),
         ],
-        "before": _matrix(machine, with_nics),
-        "after": _matrix(fixed, with_nics),
+        "before": every_pair(machine, with_nics),
+        "after": every_pair(fixed, with_nics),
     }
 
 
@@ -105,10 +104,6 @@ def _without_redirect(machine: Machine, masks: dict[Node, int], refused: list[Ca
     )
     facts = machine.snapshot.model_copy(update={"devices": tuple(devices), "driver_gpus": drivers})
     return Machine(facts, Assumptions(given), machine.rig) if masks else machine
-
-
-def _matrix(machine: Machine, nics: bool) -> list[Pair]:
-    return [predict_pair(Routing(case)) for case in every_case(machine, nics)]
 
 
 def _peer_routes(machine: Machine) -> list[Routing]:

@@ -7,7 +7,6 @@ from weakref import WeakKeyDictionary
 
 from pcietopo.hardware.classes import may_use_rdma
 from pcietopo.hardware.ids import ATI
-from pcietopo.model.assumptions import Assumptions
 from pcietopo.model.device import ACS_REDIRECT_BITS
 from pcietopo.rules.acs import completion_outcome
 from pcietopo.rules.case import Case
@@ -54,8 +53,7 @@ def is_refused_for_acs(routing: Routing) -> bool:
     if machine.assumptions.choice("p2p") or kernel_verdict(case) != "unsupported":
         return False
     if machine not in _CLEARED:
-        assumptions = Assumptions(machine.assumptions.given | {"acs": "off"})
-        _CLEARED[machine] = Machine(machine.snapshot, assumptions, machine.rig)
+        _CLEARED[machine] = machine.assuming({"acs": "off"})
     cleared = _CLEARED[machine]
     # The driver's own refusal was given with redirect on, so it does not bind.
     src, dst = (cleared.gpus[end.address] for end in case.ends)

@@ -73,7 +73,7 @@ def nvlink_labelled(case: Case) -> Joined:
 @FABRICS.rule
 def nvswitch(case: Case) -> Joined:
     """Both have active NVLinks to NVSwitches, and one machine's NVSwitches are one fabric."""
-    links = [_links_to_switches(case, end) for end in case.ends]
+    links = [links_to_switches(case, end) for end in case.ends]
     if not all(links) or _is_labelled_pcie(case):
         return None
     fewest = bond(case.src.node.device, min(links, key=len))
@@ -158,7 +158,7 @@ def _is_labelled_pcie(case: Case) -> bool:
     return label is not None and not label.startswith("NV")
 
 
-def _links_to_switches(case: Case, end: Endpoint) -> list[NvLink]:
+def links_to_switches(case: Case, end: Endpoint) -> list[NvLink]:
     by_remote = case.machine.nvlinks.get(end.address, {})
     return [link for name in (FABRIC, *case.machine.nvswitches) for link in by_remote.get(name, ())]
 

@@ -22,6 +22,10 @@ def every_case(machine: Machine, nics: bool) -> Iterator[Case]:
             yield Case(machine, nic, gpu)
 
 
+def every_pair(machine: Machine, nics: bool = False) -> list[Pair]:
+    return [predict_pair(Routing(case)) for case in every_case(machine, nics)]
+
+
 def predict_pair(routing: Routing) -> Pair:
     case, pcie_route = routing.case, routing.wiring.value
     caveats = list(CAVEATS.every_answer(routing))

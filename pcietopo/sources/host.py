@@ -43,12 +43,14 @@ def parse_cpuinfo(cpuinfo: str) -> Cpu:
         return int(text) if re.fullmatch("[0-9]{1,9}", text) else None
 
     sockets = set(re.findall(r"^physical id\s*:\s*(\d+)", cpuinfo, re.MULTILINE))
+    cores = set(re.findall(r"^cpu cores\s*:\s*(\d{1,6})$", cpuinfo, re.MULTILINE))
     return Cpu(
         vendor=_field(cpuinfo, "vendor_id"),
         family=number("cpu family"),
         model=number("model"),
         name=_field(cpuinfo, "model name"),
         sockets=len(sockets) or None,
+        cores_per_socket=int(cores.pop()) if len(cores) == 1 else None,
     )
 
 

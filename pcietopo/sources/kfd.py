@@ -87,6 +87,8 @@ def _gpu(files: FileTree, address: str, cards: dict[str, _Card], index: int | No
         vendor_id=ATI,
         device_id=f"{device_id:04x}" if 0 < device_id < 0xFFFF else None,
         index=index,
+        # Each partition has a render node of its own.
+        minor=card.facts.get("drm_render_minor") if len(card.nodes) == 1 else None,
         uuid=f"GPU-{unique:016x}" if unique else None,
         # KFD numbers the CPUs first, in the order of their NUMA nodes.
         numa_node=next((node for node in to_cpu if node not in gpu_nodes), None),

@@ -127,6 +127,7 @@ def _driver_gpu(address: str, facts: Message, peers: list[Message]) -> DriverGpu
         vendor_id=NVIDIA,
         device_id=f"{facts['ids'] >> 16:04x}" if facts.get("ids") else None,
         index=facts.get("index"),
+        minor=facts.get("minor"),
         name=facts.get("name") or None,
         uuid=facts.get("uuid") or None,
         lost=facts.get("lost", False),

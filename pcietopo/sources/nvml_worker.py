@@ -53,6 +53,7 @@ class Gpu:
         return {
             "name": self.ask("Name"),
             "uuid": self.ask("UUID"),
+            "minor": self.ask("MinorNumber"),
             "performance_state": self.ask("PerformanceState"),
             "gen": self.ask("CurrPcieLinkGeneration"),
             "width": self.ask("CurrPcieLinkWidth"),

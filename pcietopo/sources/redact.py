@@ -9,6 +9,12 @@ _KEPT_OPTIONS = re.compile(
     r"(pci|pcie_\w+|iommu[.\w]*|(intel|amd)_iommu|vfio[-_]pci\.ids|amdgpu\.\w+|"
     r"nvidia\.NVreg_RegistryDwords)=.*"
 )
+_STAND_IN = re.compile(r"GPU-0000[0-9a-f]{4}(-0+){4}|(00-){6}.*")
+
+
+def is_redacted(uuid_or_serial: str) -> bool:
+    """A stand-in follows the order of the cards, and names none."""
+    return _STAND_IN.fullmatch(uuid_or_serial) is not None
 
 
 def redact(snapshot: Snapshot) -> Snapshot:

@@ -17,6 +17,7 @@ from pcietopo.sources.merge import fill_in
 
 DEVICES = "sys/bus/pci/devices"
 
+_NVIDIA_GPUS = "proc/driver/nvidia/gpus"
 _ADDRESS = re.compile(ADDRESS_PATTERN)
 _HOST_BRIDGE = re.compile(r"pci[0-9a-f]{4,8}:[0-9a-f]{2}")
 _IOMMU_MODES: dict[str, IommuMode] = {
@@ -30,7 +31,17 @@ _RESOURCE_IO, _RESOURCE_PREFETCH, _RESOURCE_UNSET = 0x100, 0x2000, 0x20000000
 def read_sysfs(files: FileTree, folders: Iterable[str] | None = None) -> Snapshot:
     """Read the host, its PCI functions and KFD. ``folders`` replaces our own enumeration."""
     snapshot = read_functions(files, read_host(files), folders)
-    return snapshot.model_copy(update={"driver_gpus": read_kfd(files)})
+    listed = files.entries(_NVIDIA_GPUS)
+    devices = tuple(_with_minor(files, d) if d.address in listed else d for d in snapshot.devices)
+    return snapshot.model_copy(update={"devices": devices, "driver_gpus": read_kfd(files)})
+
+
+def _with_minor(files: FileTree, device: Device) -> Device:
+    if device.is_asleep or device.responds is False:
+        return device
+    text = files.text(f"{_NVIDIA_GPUS}/{device.address}/information") or ""
+    match = re.search(r"^Device Minor:\s*(\d{1,6})$", text, re.MULTILINE)
+    return device.model_copy(update={"nvidia_minor": int(match[1])}) if match else device
 
 
 def read_functions(files: FileTree, host: Host, folders: Iterable[str] | None = None) -> Snapshot:

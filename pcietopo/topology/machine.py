@@ -68,6 +68,10 @@ class Machine:
         """Other facts, under the same assumptions and rig file."""
         return Machine(snapshot, self.assumptions, self.rig)
 
+    def assuming(self, assume: dict[str, str]) -> "Machine":
+        """The same facts, with these assumptions in place of or beside the present ones."""
+        return Machine(self.snapshot, Assumptions(self.assumptions.given | assume), self.rig)
+
     @cached_property
     def slots(self) -> SlotNames:
         return SlotNames(self.nodes, self.snapshot.host)

@@ -1,8 +1,15 @@
-"""The kinds of file that ``export`` writes. Each writer returns the text, and notes on it."""
+"""The files that ``export`` writes. Each writer returns the text, and notes on what it lacks."""
 
 from collections.abc import Callable
 
-from pcietopo.output.exports.rig import rig_text
+from pcietopo.output.exports import ansible, graphml, nccl, prometheus, rig, slurm
 from pcietopo.topology.machine import Machine
 
-EXPORTS: dict[str, Callable[[Machine], tuple[str, list[str]]]] = {"rig": rig_text}
+EXPORTS: dict[str, Callable[[Machine], tuple[str, list[str]]]] = {
+    "rig": rig.rig_text,
+    "nccl": nccl.topology_xml,
+    "slurm": slurm.gres_conf,
+    "prometheus": prometheus.textfile,
+    "ansible": ansible.local_facts,
+    "graphml": graphml.graphml_text,
+}

@@ -3,7 +3,6 @@
 import json
 import textwrap
 from collections.abc import Iterator
-from itertools import permutations
 
 from pcietopo.errors import UsageError
 from pcietopo.health.cards import active_nvlinks
@@ -14,10 +13,8 @@ from pcietopo.health.links import Span, spans
 from pcietopo.health.places import locate, seat
 from pcietopo.model.rig import RIG_VERSION, Place
 from pcietopo.output.escape import printable
-from pcietopo.rules.case import Case
 from pcietopo.rules.diversions import switch_mates
-from pcietopo.rules.predict import predict_pair
-from pcietopo.rules.routing import Routing
+from pcietopo.rules.predict import every_pair
 from pcietopo.topology.links import PhysicalLink
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
@@ -100,8 +97,7 @@ def _count(machine: Machine, notes: list[str]) -> int:
 
 
 def _routes(machine: Machine, notes: list[str]) -> list[str]:
-    cases = (Case(machine, *ends) for ends in permutations(machine.gpus.values(), 2))
-    pairs = [predict_pair(Routing(case)) for case in cases]
+    pairs = every_pair(machine)
     routes = sorted({pair.route for pair in pairs} - {"blocked"})
     if any(pair.confidence != "certain" for pair in pairs):
         notes.append("Routes are left out: they rest on facts that were not read.")

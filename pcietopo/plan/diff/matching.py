@@ -1,14 +1,11 @@
 """Which card of an earlier reading is which card of a later one."""
 
-import re
 from collections import Counter
 from dataclasses import dataclass
 
+from pcietopo.sources.redact import is_redacted
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
-
-# What `--redact` puts in their place follows the order of the cards, not the cards.
-_STAND_IN = re.compile(r"GPU-0000[0-9a-f]{4}(-0+){4}|(00-){6}.*")
 
 
 @dataclass(frozen=True)
@@ -76,6 +73,6 @@ def _identities(machine: Machine) -> dict[Endpoint, dict[str, str]]:
     }
     uses = Counter(value for kinds in found.values() for value in kinds.values())
     return {
-        gpu: {k: v for k, v in kinds.items() if v and uses[v] == 1 and not _STAND_IN.fullmatch(v)}
+        gpu: {k: v for k, v in kinds.items() if v and uses[v] == 1 and not is_redacted(v)}
         for gpu, kinds in found.items()
     }

@@ -16,6 +16,7 @@ from pcietopo.sources.limits import MOST_GPUS, refuse_over
 _FACTS = {
     "name": (None, "Product Name", "product_name"),
     "uuid": (None, "GPU UUID", "uuid"),
+    "minor": (None, "Minor Number", "minor_number"),
     "ids": (None, "Device Id", "pci/pci_device_id"),
     "mode": (None, "Virtualization Mode", "gpu_virtualization_mode/virtualization_mode"),
     "state": (None, "Performance State", "performance_state"),
@@ -121,6 +122,7 @@ def _gpu(address: str, facts: Facts, index: int | None) -> DriverGpu:
         vendor_id=NVIDIA,
         device_id=device_id.lower() if device_id else None,
         index=index,
+        minor=number("minor"),
         name=find("name", r"(?!N/A|Unknown|GPU is lost|GPU requires)(.+)"),
         uuid=find("uuid", r"(GPU-[0-9a-f-]{36})"),
         lost="GPU is lost" in facts.values(),

@@ -1,0 +1,76 @@
+"""What the diagram adds for ``traffic``: each link's load, and each flow."""
+
+from collections import defaultdict
+
+from pcietopo.model.plans import HOST, Flow, LinkLoad, TrafficReport
+from pcietopo.output import words
+from pcietopo.topology.machine import Machine
+
+# More arrows or lines than this would hide the tree.
+_MOST_ARROWS = 16
+_MOST_LINES = 3
+
+
+class Overlay:
+    """By the graph's node ids. Without a report it is empty."""
+
+    def __init__(self, machine: Machine, report: TrafficReport | None) -> None:
+        self._machine, self._report = machine, report
+        self._flows = report.flows if report else []
+        self._links: defaultdict[str, list[LinkLoad]] = defaultdict(list)
+        cards = {gpu.head.address: gpu.address for gpu in machine.gpus.values()}
+        for link in report.links if report else ():
+            self._links[cards.get(link.node, link.node)].append(link)
+
+    @property
+    def ends(self) -> set[str]:
+        return {end for flow in self._flows for end in (flow.src, flow.dst)}
+
+    @property
+    def arrows(self) -> list[Flow]:
+        between = [flow for flow in self._flows if HOST not in (flow.src, flow.dst)]
+        return between if len(between) <= _MOST_ARROWS else []
+
+    def is_full(self, node: str) -> bool:
+        """Of the PCIe link above this node."""
+        return any(link.saturated and link.kind == "pcie" for link in self._links[node])
+
+    def load_lines(self, node: str) -> list[tuple[str, bool]]:
+        """Words for each direction, and whether it is full."""
+        links = sorted(self._links[node], key=lambda link: link.direction, reverse=True)
+        lines = [(_load_words(link), link.saturated) for link in links]
+        return list(dict.fromkeys(lines))
+
+    def flow_lines(self, node: str) -> list[str]:
+        own = [f for f in self._flows if f.src == node or (f.src == HOST and f.dst == node)]
+        rates = sorted(flow.ceiling_gbs or 0 for flow in own)
+        if len(own) > _MOST_LINES:
+            span = words.rate_span((rates[0], rates[-1]) if rates[0] else None)
+            return [f"{len(own)} flows of {span} GB/s"]
+        return [f"{self._far_end(flow)}: {words.rate(flow.ceiling_gbs)} GB/s" for flow in own]
+
+    def _far_end(self, flow: Flow) -> str:
+        if flow.src == HOST:
+            return "from host"
+        route = "" if flow.dst == HOST else f", {flow.route}"
+        return f"to {words.flow_end(self._machine, flow.dst)}{route}"
+
+    @property
+    def captions(self) -> list[str]:
+        if self._report is None:
+            return []
+        totals = [
+            f"{words.rate(case.total_ceiling_gbs)} GB/s if unknown routes are {case.name}"
+            for case in self._report.cases
+        ] or [f"{words.rate(self._report.total_ceiling_gbs)} GB/s"]
+        full = (k for k in self._report.links if k.kind == "socket" and k.saturated)
+        sockets = [f"Full: {link.description}." for link in full]
+        return [f"In total at most {', or '.join(totals)}. Rates are upper bounds.", *sockets]
+
+
+def _load_words(link: LinkLoad) -> str:
+    name: str = link.direction
+    if link.kind != "pcie":
+        name = f"{'xGMI' if link.kind == 'xgmi' else 'NVLink'} {'in' if name == 'down' else 'out'}"
+    load = f"{words.rate(link.load_gbs)} of {words.rate(link.ceiling_gbs)} GB/s"
+    return f"{name} {load}{', full' if link.saturated else ''}"

@@ -1,0 +1,25 @@
+"""Local facts for Ansible, which become ``ansible_local.pcietopo``."""
+
+from pydantic_core import to_json
+
+from pcietopo.health.run import Policy, run_checks
+from pcietopo.rules.predict import every_pair
+from pcietopo.topology.gaps import find_gaps
+from pcietopo.topology.machine import Machine
+
+_OF_A_PAIR = {"src", "dst", "route", "confidence", "pcie_route", "ceiling_gbs", "risks"}
+
+
+def local_facts(machine: Machine) -> tuple[str, list[str]]:
+    facts = {
+        "schema": 1,
+        "modelled": machine.snapshot.modelled,
+        "assumptions": machine.assumptions.given,
+        "missing": find_gaps(machine),
+        "virtual": machine.virtual,
+        "gpu_count": len(machine.gpus),
+        "gpus": machine.records,
+        "pairs": [pair.model_dump(include=_OF_A_PAIR) for pair in every_pair(machine)],
+        "check": run_checks(machine, Policy()),
+    }
+    return to_json(facts, indent=1).decode() + "\n", []

@@ -1,0 +1,32 @@
+"""The JSON Schema of our stored files and of every ``--json`` answer. It needs no machine."""
+
+import json
+
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode, models_json_schema
+
+from pcietopo.model import plans, reports, results
+from pcietopo.model.measurement import Measurement
+from pcietopo.model.record import Record
+from pcietopo.model.rig import Place, Rig, Uplink
+from pcietopo.model.snapshot import Snapshot
+
+
+def schema_text() -> str:
+    answers = [
+        record
+        for module in (results, reports, plans)
+        for record in vars(module).values()
+        if isinstance(record, type) and results.Report in record.__bases__
+    ]
+    # A rig file is written by hand, so its schema has the spellings that are accepted.
+    wanted: list[tuple[type[Record], JsonSchemaMode]] = [(Rig, "validation")]
+    wanted += [(record, "serialization") for record in (Snapshot, Measurement, *answers)]
+    references, schema = models_json_schema(wanted, title="pcietopo")
+    for name, definition in schema["$defs"].items():
+        if name not in (Rig.__name__, Place.__name__, Uplink.__name__):
+            definition.pop("additionalProperties", None)  # Later releases add fields.
+    for stored in (Snapshot, Measurement):
+        definition = schema["$defs"][stored.__name__]
+        definition["required"] = ["format", "version", *definition.get("required", ())]
+    top = {"$schema": GenerateJsonSchema.schema_dialect, "anyOf": list(references.values())}
+    return json.dumps(top | schema, indent=1) + "\n"

@@ -1,0 +1,104 @@
+"""``traffic`` and ``pick``, for the terminal."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from pcietopo.health.places import by_index, listing
+from pcietopo.model.address import short_address, shorten_addresses
+from pcietopo.model.plans import Flow, PickReport, TrafficReport
+from pcietopo.output import words
+from pcietopo.output.terminal import ROUTE_STYLES, plain, print_columns, print_notes, say
+from pcietopo.topology.machine import Machine
+
+_MOST_ROWS = 16
+
+
+def print_traffic(console: Console, machine: Machine, report: TrafficReport) -> None:
+    held = dict.fromkeys(flow.bottleneck for flow in report.flows if flow.bottleneck)
+    marks = {limit: f"[{number}]" for number, limit in enumerate(held, start=1)}
+    if len(report.flows) <= _MOST_ROWS:
+        print_columns(console, _rows(machine, report, marks), right=range(2, 3 + len(report.cases)))
+    else:
+        _print_classes(console, report.flows)
+        marks = dict.fromkeys(marks, "-")
+    loads = {link.description: link for link in report.links}
+    if marks:
+        console.print("\nFull links:", style="bold")
+    for limit, mark in list(marks.items())[:_MOST_ROWS]:
+        link = loads.get(limit)
+        load = link and f": {words.count(link.flow_count, 'flow')} in {words.rate(link.load_gbs)}"
+        say(console, shorten_addresses(limit) + (f"{load} GB/s" if load else ""), first=f"{mark} ")
+    if len(marks) > _MOST_ROWS:
+        say(console, f"and {len(marks) - _MOST_ROWS} more, which --json lists")
+    console.print()
+    totals = [_total("As it is", report.total_ceiling_gbs, report.flows)] * (not report.cases)
+    totals += [
+        _total(f"If unknown is {c.name}", c.total_ceiling_gbs, c.flows) for c in report.cases
+    ]
+    totals += [
+        _total(f"With {one.name}", one.total_ceiling_gbs, one.flows) for one in report.what_ifs
+    ]
+    heading = [plain(text, "bold") for text in ("", "total GB/s", "routes")]
+    print_columns(console, [heading, *totals], right=(1,))
+    print_notes(console, report.notes)
+
+
+def _rows(machine: Machine, report: TrafficReport, marks: dict[str, str]) -> list[list[Text]]:
+    headings = ["flow", "route", "GB/s", *(f"if {case.name}" for case in report.cases), "held by"]
+    rows = [[plain(heading, "bold") for heading in headings]]
+    for number, flow in enumerate(report.flows):
+        rates = [flow.ceiling_gbs, *(case.flows[number].ceiling_gbs for case in report.cases)]
+        rows.append(
+            [
+                plain(" to ".join(words.flow_end(machine, end) for end in (flow.src, flow.dst))),
+                plain(flow.route, ROUTE_STYLES.get(flow.route, "")),
+                *(plain(words.rate(rate)) for rate in rates),
+                plain(marks.get(flow.bottleneck or "", "")),
+            ]
+        )
+    return rows
+
+
+def _print_classes(console: Console, flows: Sequence[Flow]) -> None:
+    classes = Counter((flow.route, words.rate(flow.ceiling_gbs)) for flow in flows)
+    rows = [[plain(heading, "bold") for heading in ("flows", "route", "GB/s each")]]
+    rows += [[plain(str(number)), *map(plain, row)] for row, number in classes.items()]
+    print_columns(console, rows, right=(0, 2))
+
+
+def _total(name: str, gbs: float | None, flows: Iterable[Flow]) -> list[Text]:
+    routes = ", ".join(dict.fromkeys(flow.route for flow in flows))
+    return [plain(name), plain(words.rate(gbs)), plain(routes)]
+
+
+def print_pick(console: Console, machine: Machine, report: PickReport) -> None:
+    def named(addresses: Iterable[str]) -> str:
+        return by_index(machine, (machine.gpus[address] for address in addresses))
+
+    say(console, f"Pick {named(report.gpus)}.", style="bold")
+    say(console, report.reason)
+    console.print()
+    for address in report.gpus:
+        gpu, nic = machine.record(machine.gpus[address]), report.nics.get(address)
+        near = f", nearest NIC {short_address(nic)}" if nic else ""
+        card = f"{short_address(address)} {words.labelled_name(gpu)}{near}"
+        say(console, card, first=f"GPU {gpu.index} ")
+    console.print()
+    if len(report.ring) > 2:
+        say(console, " ".join(str(machine.index_of[a]) for a in report.ring), first="Ring: ")
+    nodes = report.numa_nodes or []
+    numa = f" (NUMA node{'s' * (len(nodes) > 1)} {listing([*map(str, nodes)])})" if nodes else ""
+    say(console, f"{report.cpus or 'not read'}{numa}", first="CPUs: ")
+    if report.runner_up:
+        say(console, f"{named(report.runner_up.gpus)}. {report.runner_up_loses}", "Runner-up: ")
+    if report.env:
+        say(console, f"{', '.join(report.env)}; --env prints lines to eval.", first="Set: ")
+    print_notes(console, report.notes)
+
+
+def shell_lines(env: dict[str, str]) -> str:
+    return "".join(f"export {name}={shlex.quote(value)}\n" for name, value in env.items())

@@ -1,0 +1,1 @@
+"""Many hosts: which are alike, and how the odd ones differ."""

@@ -1,0 +1,104 @@
+"""Grouping hosts by layout, and holding each to the most of its group."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from pcietopo.health.places import listing
+from pcietopo.model.plans import Difference, HostGroup, OddHost
+from pcietopo.plan.fleet.profile import WHOLE_HOST, Profile
+
+# A layout that so many hosts have, and this share of its neighbour's, is a design and no fault.
+_LEAST_HOSTS_OF_A_DESIGN = 3
+_LEAST_SHARE_OF_A_DESIGN = 0.25
+_EMPTY = "empty"
+
+Key = tuple[str, str]
+
+
+def group_hosts(hosts: Sequence[Profile]) -> list[HostGroup]:
+    layouts: defaultdict[object, list[Profile]] = defaultdict(list)
+    for host in hosts:
+        # With no GPU to go by, the board is the layout.
+        layouts[frozenset(host.gpus.items()) or host.board].append(host)
+    groups: list[list[Profile]] = []
+    for alike in sorted(layouts.values(), key=lambda same: (-len(same), -len(same[0].gpus))):
+        hosts_needed = (
+            max(_LEAST_HOSTS_OF_A_DESIGN, len(g) * _LEAST_SHARE_OF_A_DESIGN) for g in groups
+        )
+        larger = (g for g, least in zip(groups, hosts_needed, strict=True) if len(alike) < least)
+        nearest = max(larger, key=lambda group: _likeness(alike[0], group[0]), default=None)
+        if nearest and _likeness(alike[0], nearest[0]):
+            nearest += alike
+        else:
+            groups.append(alike)
+    order = {host.path: number for number, host in enumerate(hosts)}
+    return [_describe(group, order) for group in sorted(groups, key=len, reverse=True)]
+
+
+def _likeness(host: Profile, usual: Profile) -> float:
+    """Zero for another kind of machine."""
+    same = len(host.gpus.items() & usual.gpus.items()) / max(len(host.gpus), len(usual.gpus), 1)
+    is_same_board = host.board and host.board == usual.board
+    if host.board and usual.board and not host.board & usual.board:
+        return 0
+    if same >= 0.5 or (is_same_board and host.gpus.keys() <= usual.gpus.keys()):
+        return 1 + same
+    return 0
+
+
+def _describe(group: list[Profile], order: dict[str, int]) -> HostGroup:
+    models = {ids: name for host in reversed(group) for ids, name in host.models.items()}
+    # Cards with other ids can share a name.
+    uses = Counter(models.values())
+    models = {ids: name if uses[name] == 1 else f"{name} ({ids})" for ids, name in models.items()}
+    titles = {place: title for host in reversed(group) for place, title in host.titles.items()}
+    gpu_places = dict.fromkeys(place for host in group for place in host.gpus)
+    nic_places = dict.fromkeys(place for host in group for place in host.nics or ())
+
+    def facts(host: Profile) -> dict[Key, str]:
+        cards = host.gpus | (host.nics or {})
+        places = gpu_places if host.nics is None else gpu_places | nic_places
+        held = {(p, "card"): f"with {models[cards[p]]}" if p in cards else _EMPTY for p in places}
+        return held | host.facts
+
+    tally: defaultdict[Key, Counter[str]] = defaultdict(Counter)
+    for host in group:
+        for key, value in facts(host).items():
+            tally[key][value] += 1
+    hosts = sorted(group, key=lambda host: order[host.path])
+    found = ((host, list(_differences(host, facts(host), tally, titles))) for host in hosts)
+    counts = Counter(models[ids] for ids in group[0].gpus.values())
+    return HostGroup(
+        layout=listing([f"{count} x {name}" for name, count in counts.items()]) or "no GPU",
+        hosts=[host.name for host in hosts],
+        odd=[OddHost(host=h.name, path=h.path, differences=some) for h, some in found if some],
+    )
+
+
+def _differences(
+    host: Profile, facts: dict[Key, str], tally: dict[Key, Counter[str]], titles: dict[str, str]
+) -> Iterator[Difference]:
+    """Where two values are as common, neither is the usual one, and both are told."""
+    for (place, fact), value in facts.items():
+        counts = tally[place, fact]
+        rivals = [(other, n) for other, n in counts.most_common(2) if other != value]
+        if not rivals or rivals[0][1] < counts[value]:
+            continue
+        usual, count = rivals[0]
+        title = "the host" if place == WHOLE_HOST else _title(host, place, titles)
+        yield Difference(
+            place=title,
+            fact=fact,
+            value=value,
+            usual=usual,
+            usual_count=count,
+            message=f"{title} {value}; {count} other{'s' * (count > 1)} {usual}",
+        )
+
+
+def _title(host: Profile, place: str, titles: dict[str, str]) -> str:
+    if place in host.titles:
+        return host.titles[place]
+    # This host numbers its remaining cards anew, so another's number needs its owner.
+    is_numbered = titles[place].startswith(("GPU ", "NIC "))
+    return f"the place of the others' {titles[place]}" if is_numbered else titles[place]

@@ -1,0 +1,1 @@
+"""Choosing the GPUs for a job, and the environment that gives it those."""

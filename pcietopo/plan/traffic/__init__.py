@@ -1,0 +1,1 @@
+"""Concurrent transfers: which links each crosses, and how they share them."""
