@@ -6,13 +6,17 @@ import re
 import pytest
 
 from pcietopo.health import run as health
-from pcietopo.model import reports, results, rig
+from pcietopo.model import plans, reports, results, rig
 from pcietopo.rules import caveats, fabric, permission, routing, wiring
 from tests.support import ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 CONSOLE = re.compile(r"```console\n\$ pcietopo (.*)\n(?s:.*?)```")
-REPORTS = ["Finding", "WatchedGpu", "Change"]
+RECORDS = {
+    results: "Gpu Link Pair Hop PairVerdict GpuVerdict RouteTest",
+    reports: "Finding WatchedGpu Change DiffReport FixReport",
+    plans: "TrafficReport Flow LinkLoad Alternative PickReport HostGroup OddHost Difference",
+}
 LAYERS = ["errors", "model", "hardware", "sources", "topology", "rules"]
 LAYERS += ["measure", "health", "plan", "output"]
 
@@ -48,13 +52,11 @@ def test_every_rule_is_in_the_manual():
     assert set(re.findall(r"(?m)^\| `([a-z-]+)` \|", text)) == registered | {"bandwidth"}
 
 
-@pytest.mark.parametrize(
-    "record", ["Gpu", "Link", "Pair", "Hop", "PairVerdict", "GpuVerdict", "RouteTest", *REPORTS]
-)
-def test_every_field_is_in_the_reference(record):
-    module = reports if record in REPORTS else results
+def test_every_field_is_in_the_reference():
+    records = [getattr(module, name) for module in RECORDS for name in RECORDS[module].split()]
+    fields = {name for record in records for name in record.model_fields} - {"schema_version"}
     text = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
-    assert [name for name in getattr(module, record).model_fields if f"`{name}`" not in text] == []
+    assert [name for name in fields if f"`{name}`" not in text] == []
 
 
 @pytest.mark.parametrize("layer", LAYERS[1:])

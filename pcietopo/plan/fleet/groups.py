@@ -79,13 +79,16 @@ def _differences(
     host: Profile, facts: dict[Key, str], tally: dict[Key, Counter[str]], titles: dict[str, str]
 ) -> Iterator[Difference]:
     """Where two values are as common, neither is the usual one, and both are told."""
+    alike: defaultdict[tuple[str, str, str, int], list[str]] = defaultdict(list)
     for (place, fact), value in facts.items():
         counts = tally[place, fact]
         rivals = [(other, n) for other, n in counts.most_common(2) if other != value]
-        if not rivals or rivals[0][1] < counts[value]:
-            continue
-        usual, count = rivals[0]
-        title = "the host" if place == WHOLE_HOST else _title(host, place, titles)
+        if rivals and rivals[0][1] >= counts[value]:
+            alike[(fact, value, *rivals[0])].append(place)
+    for (fact, value, usual, count), places in alike.items():
+        title = listing([_title(host, place, titles) for place in places])
+        if len(places) > 2 and set(places) == {*host.gpus, *(host.nics or ())}:
+            title = "every card"
         yield Difference(
             place=title,
             fact=fact,
@@ -97,6 +100,8 @@ def _differences(
 
 
 def _title(host: Profile, place: str, titles: dict[str, str]) -> str:
+    if place == WHOLE_HOST:
+        return "the host"
     if place in host.titles:
         return host.titles[place]
     # This host numbers its remaining cards anew, so another's number needs its owner.

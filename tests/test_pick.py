@@ -1,0 +1,228 @@
+import random
+import subprocess
+from itertools import combinations, permutations
+
+import pytest
+
+import pcietopo
+from fixtures.builder import BROADWELL, MILAN, SKYLAKE, root_bus
+from fixtures.parts import (
+    DIRECT,
+    REDIRECT,
+    RTX_3090,
+    RTX_A6000,
+    gpu,
+    nic,
+    port,
+    radeon,
+    root_port,
+    switch,
+)
+from pcietopo.plan.traffic.sharing import share
+from pcietopo.plan.traffic.ways import peer_way
+from pcietopo.rules.case import Case
+from pcietopo.rules.routing import Routing
+from tests.support import prose, run, shared, with_driver
+
+ROUTES = {"nvlink": 0, "direct": 1, "via-cpu": 2, "staged": 3}
+
+
+def picked(topo, n, **options):
+    report = pcietopo.pick(topo, n, **options)
+    return [card.index for card in topo.gpus if card.address in report.gpus], report
+
+
+def random_machine(machine, seed, count):
+    """Switches, narrow links, redirect, consumer cards and NVLink bridges, all mixed."""
+    chance = random.Random(seed)
+
+    def card():
+        ids = chance.choice([RTX_A6000] * 7 + [RTX_3090])
+        return gpu(ids, lanes=chance.choice([16] * 5 + [8, 4]))
+
+    def branch(size):
+        if size == 1:
+            return card()
+        acs = chance.choice([DIRECT, DIRECT, REDIRECT])
+        return switch(*map(branch, split(size)), acs=acs, uplink=chance.choice([16, 16, 8]))
+
+    def split(size):
+        cuts = sorted(chance.sample(range(1, size), chance.randint(1, min(size - 1, 3))))
+        return [b - a for a, b in zip([0, *cuts], [*cuts, size], strict=True)]
+
+    buses = (root_bus(root_port(branch(size)), numa=n % 2) for n, size in enumerate(split(count)))
+    topo = machine(*buses, cpu=chance.choice([MILAN, BROADWELL]))
+    addresses = [one.address for one in topo.gpus]
+    bridged = chance.sample(addresses, 2 * chance.randint(0, count // 2))
+    mate = {address: bridged[number ^ 1] for number, address in enumerate(bridged)}
+    links = {a: [{"index": n, "active": True, "remote": mate[a]} for n in range(4)] for a in mate}
+    return with_driver(topo, None, each=[{"nvlinks": links.get(a, [])} for a in addresses])
+
+
+def brute_force(topo, n):
+    """Each set's merit, from sharing the links among the flows of every one of its rings."""
+    cards, model = list(topo._machine.gpus.values()), topo._machine
+    ways = {ends: peer_way(Routing(Case(model, *ends))) for ends in permutations(cards, 2)}
+
+    def merit(ring):
+        onward = list(zip(ring, ring[1:] + ring[:1], strict=True))
+        flows = {*onward, *(ends[::-1] for ends in onward)}
+        shares = share({flow: ways[flow].channels for flow in flows})
+        return (
+            round(min(rate for rate, _ in shares.values()), 3),
+            -max(ROUTES[ways[flow].route] for flow in flows),
+            -len({card.node.numa_node for card in ring}),
+        )
+
+    return {
+        tuple(card.address for card in some): max(
+            merit((some[0], *rest))
+            for rest in permutations(some[1:])
+            if rest[0].address <= rest[-1].address
+        )
+        for some in combinations(cards, n)
+    }
+
+
+@pytest.mark.parametrize(("seed", "count"), list(enumerate([4, 5, 6, 6, 7] * 5 + [8] * 3)))
+def test_it_equals_brute_force(machine, seed, count):
+    topo = random_machine(machine, seed, count)
+    for n in range(2, count + 1):
+        merits, report = brute_force(topo, n), pcietopo.pick(topo, n)
+        choices = filter(None, [report, report.runner_up])
+        assert [merits[tuple(c.gpus)] for c in choices] == sorted(merits.values())[::-1][:2]
+        assert report.ceiling_gbs == pytest.approx(max(merits.values())[0], abs=0.0011)
+        assert report.exhaustive
+
+
+@pytest.mark.parametrize(
+    ("acs", "n", "rate", "numa_nodes"),
+    [
+        ("off", 4, 31.508 / 2, 1),
+        ("off", 32, 31.508 / 2, 2),
+        # Redirected, every flow of a switch's GPUs crosses its uplink, so they are spread out.
+        ("on", 4, 31.508 / 2, 1),
+        ("on", 8, 31.508 / 2, 2),
+        ("on", 9, 31.508 / 4, 2),
+        ("on", 25, 31.508 / 8, 2),
+    ],
+)
+def test_thirty_two_gpus(machine, acs, n, rate, numa_nodes):
+    def tray():
+        return root_port(switch(*(gpu() for _ in range(4))))
+
+    sockets = (root_bus(*(tray() for _ in range(4)), numa=numa) for numa in (0, 1))
+    report = pcietopo.pick(machine(*sockets, assume={"acs": acs}), n)
+    assert (report.ceiling_gbs, len(report.numa_nodes)) == (round(rate, 3), numa_nodes)
+    assert report.exhaustive
+
+
+def test_the_lambda_bridge_is_picked():
+    topo = pcietopo.load(shared("machines/*/lambda-*-nvlink.log.gz"))
+    report = pcietopo.pick(topo, 2)
+    assert (report.route, report.ceiling_gbs) == ("nvlink", 56.25)
+
+
+@pytest.mark.parametrize(
+    ("parts", "best", "loses"),
+    [
+        ([gpu(lanes=4), gpu(), gpu()], [1, 2], "7.88 GB/s, 75% less"),
+        ([gpu(), switch(gpu(), gpu())], [1, 2], "worst route is via-cpu"),
+        ([switch(gpu(), gpu(), acs=REDIRECT), gpu()], [0, 2], "as good"),
+        ([gpu(fault="all-ones"), gpu(), gpu(), gpu(lanes=8)], [1, 2], "50% less"),
+    ],
+)
+def test_what_the_runner_up_loses(machine, parts, best, loses):
+    indexes, report = picked(machine(*map(root_port, parts)), 2)
+    assert (indexes, loses in report.runner_up_loses) == (best, True)
+
+
+def test_one_numa_node_with_its_cpus_and_nics(machine):
+    near = switch(gpu(), nic()), switch(gpu(), nic())
+    files = {"sys/devices/system/node/node1/cpulist": "1,8-11,12"}
+    far = root_bus(root_port(gpu()), root_port(nic()))
+    topo = machine(far, root_bus(*map(root_port, near), numa=1), files=files)
+    indexes, report = picked(topo, 2)
+    assert (indexes, report.cpus, report.runner_up_loses) == (
+        [1, 2],
+        "1,8-12",
+        "It spans 2 NUMA nodes.",
+    )
+    assert report.nics == {"0000:83:00.0": "0000:84:00.0", "0000:87:00.0": "0000:88:00.0"}
+
+
+def test_one_gpu_and_exclude():
+    topo = pcietopo.example("desktop")
+    assert (picked(topo, 1)[0], picked(topo, 1, exclude=[0])[0]) == ([0], [1])
+
+
+def test_unread_acs_counts_as_the_worse_case(machine):
+    topo = machine(root_port(switch(gpu(), gpu())), root_port(gpu()), root=False)
+    assert picked(topo, 2)[0] == [0, 2]
+    report = pcietopo.pick(topo, 2, exclude=2)
+    assert (report.ceiling_gbs, report.route) == (15.754, "unknown")
+
+
+def test_in_a_guest_it_owns_up(tree):
+    result = run("pick", 2, "--from", tree(*(root_port(gpu()) for _ in range(3)), guest=True))
+    assert "Neither rates nor routes are known" in prose(result)
+
+
+@pytest.mark.parametrize("arguments", [[0], [5], [4, "--exclude", "1"], [2, "--exclude", "9"]])
+def test_what_cannot_be_picked(arguments):
+    assert run("pick", *arguments, "--example", "switch-box").exit_code == 2
+
+
+def test_env_lines_work_in_a_shell():
+    lines = run("pick", 2, "--example", "nvlink-server", "--env").stdout
+    script = 'eval "$1"; printenv CUDA_VISIBLE_DEVICES'
+    shown = subprocess.run(["sh", "-c", script, "sh", lines], capture_output=True, text=True).stdout
+    assert shown.strip().split(",") == [g.uuid for g in pcietopo.example("nvlink-server").gpus[:2]]
+
+
+def test_without_true_uuids_the_drivers_indexes_are_used(machine):
+    by_index = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": "1"}
+    redacted = pcietopo.Topology(pcietopo.snapshot(pcietopo.example("desktop"), redact=True))
+    assert pcietopo.pick(redacted, 1, exclude=[0]).env == by_index
+    topo = machine(root_port(gpu()))
+    forged = with_driver(topo, each=[{"index": 1, "uuid": "GPU-$(reboot)"}])
+    assert pcietopo.pick(forged, 1).env == by_index
+
+
+def test_cuda_does_not_count_other_vendors_or_passed_through_cards(machine):
+    topo = machine(*map(root_port, [radeon(), gpu(driver="vfio-pci"), gpu(), gpu()]))
+    assert pcietopo.pick(topo, 2, exclude=[0, 1]).env["CUDA_VISIBLE_DEVICES"] == "0,1"
+
+
+def test_hip_needs_kfds_numbers(tree):
+    folder = tree(root_port(radeon()), root_port(radeon()))
+    result = run("pick", 1, "--from", folder, "--env")
+    assert (result.exit_code, result.stdout, "KFD" in result.stderr) == (3, "", True)
+    topo = with_driver(pcietopo.load(folder), each=[{"index": 1}, {"index": 0}])
+    assert pcietopo.pick(topo, 1).env == {"HIP_VISIBLE_DEVICES": "1"}
+
+
+def apart(count):
+    return [root_port(gpu()) for _ in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("parts", "options", "level"),
+    [
+        ([root_port(switch(gpu(), gpu(), gpu()))], {}, None),
+        ([root_port(switch(gpu(), gpu(), acs=REDIRECT), acs=REDIRECT)], {}, None),
+        ([root_port(switch(gpu(), gpu()))], {"iommu": "DMA"}, "NVL"),
+        ([root_port(switch(port(gpu(), acs=REDIRECT), gpu()), acs=None)], {}, "NVL"),
+        (apart(2), {}, None),
+        (apart(2), {"iommu": "DMA"}, "PXB"),
+        (apart(2), {"iommu": "DMA", "cpu": SKYLAKE}, None),
+        (apart(3), {}, "PHB"),
+        (apart(3), {"cpu": SKYLAKE}, None),
+        ([root_bus(*apart(2)), root_bus(*apart(1), numa=1, socket=0)], {}, "SYS"),
+        ([root_bus(*apart(2)), root_bus(*apart(1), numa=1)], {}, "PHB"),
+    ],
+)
+def test_nccls_level_is_set_only_where_its_default_is_wrong(machine, parts, options, level):
+    topo = machine(*parts, **options)
+    assert pcietopo.pick(with_driver(topo), len(topo.gpus)).env.get("NCCL_P2P_LEVEL") == level
+    assert "NCCL_P2P_LEVEL" not in pcietopo.pick(with_driver(topo, "gpu"), len(topo.gpus)).env

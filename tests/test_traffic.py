@@ -1,0 +1,176 @@
+"""Expected rates are worked out by hand from line rates."""
+
+import subprocess
+
+import pytest
+
+import pcietopo
+from fixtures.builder import BROADWELL, root_bus
+from fixtures.parts import REDIRECT, RTX_3090, gpu, nic, radeon, root_port, switch
+from tests.support import program, prose, run, run_json, shared, with_driver
+
+GEN3, GEN4 = 15.754, 31.508
+
+
+def box(ids=None, **options):
+    cards = (gpu(*filter(None, [ids]), gen=3) for _ in range(4))
+    return root_port(switch(*cards, gen=3, **options), gen=3, acs=REDIRECT)
+
+
+def rates(report):
+    return [flow.ceiling_gbs for flow in report.flows]
+
+
+def near(*values):
+    return pytest.approx(list(values), abs=0.002)
+
+
+@pytest.mark.parametrize(
+    ("parts", "route", "total", "what_ifs"),
+    [
+        (box(), "direct", 2 * GEN3, {"p2p=off": GEN3}),
+        (box(acs=REDIRECT), "via-cpu", GEN3, {"acs=off": 2 * GEN3, "p2p=off": GEN3}),
+        (box(RTX_3090), "staged", GEN3, {"p2p=on": 2 * GEN3}),
+        (
+            box(RTX_3090, acs=REDIRECT),
+            "staged",
+            GEN3,
+            {"p2p=on": GEN3, "acs=off p2p=on": 2 * GEN3},
+        ),
+    ],
+)
+def test_two_flows_under_one_switch(machine, parts, route, total, what_ifs):
+    report = pcietopo.traffic(machine(parts), ["0:2", (1, 3)])
+    assert (report.total_ceiling_gbs, {flow.route for flow in report.flows}) == (total, {route})
+    assert {one.name: one.total_ceiling_gbs for one in report.what_ifs} == what_ifs
+    assert ("0000:01:00.0" in report.flows[0].bottleneck) == (route != "direct")
+
+
+def test_a_translating_iommu_is_a_what_if_too(machine):
+    report = pcietopo.traffic(machine(box(), iommu="DMA-FQ"), ["0:2", "1:3"])
+    assert (report.what_ifs[0].assume, report.what_ifs[0].total_ceiling_gbs) == (
+        {"iommu": "pt"},
+        2 * GEN3,
+    )
+
+
+def test_the_esc8000a_halves_as_its_owner_measured():
+    dump = shared("machines/lspci/asus-esc8000a-e13p-*")
+    totals = [
+        run_json("traffic", "0:1", "1:0", "--from", dump, *more)["total_ceiling_gbs"]
+        for more in ([], ["--assume", "acs=on"])
+    ]
+    assert totals == pytest.approx([126.03, 63.015])
+
+
+def test_what_a_slow_flow_leaves_goes_to_the_others(machine):
+    topo = machine(root_port(switch(gpu(lanes=1), gpu(), gpu())))
+    report = pcietopo.traffic(topo, ["0:host", "1:host", "2:host", "host:2"])
+    assert rates(report) == near(1.969, 14.77, 14.77, GEN4)
+    uplink = [link for link in report.links if link.node == "0000:01:00.0"]
+    assert [(k.direction, k.flow_count, k.saturated) for k in uplink] == [
+        ("up", 3, True),
+        ("down", 1, True),
+    ]
+
+
+def test_a_chipset_and_its_splitter_are_shared():
+    report = pcietopo.traffic(pcietopo.example("mining-rig"), pattern="from-host")
+    assert rates(report) == near(0.985, *[(3.938 - 0.5) / 7] * 7, *[0.125] * 4)
+
+
+def test_flows_share_the_socket_link_each_way(machine):
+    sockets = [root_bus(*(root_port(gpu(), gen=3) for _ in range(4)), numa=n) for n in (0, 1)]
+    topo = machine(*sockets, cpu=BROADWELL)
+    report = pcietopo.traffic(topo, ["0:4", "1:5", "2:6", "3:7", "4:0"])
+    assert rates(report) == near(*[9.6] * 4, GEN3)
+    assert "socket 0 to socket 1" in report.flows[0].bottleneck
+
+
+def test_nvswitch_links_serve_all_peers_together():
+    report = pcietopo.traffic(pcietopo.example("nvlink-server"), pattern="all-to-all")
+    assert (report.total_ceiling_gbs, rates(report)) == (3600, near(*[450 / 7] * 56))
+
+
+@pytest.mark.parametrize(("links", "total"), [(4, 12 * 100), (12, 4 * 300)])
+def test_nvidia_smis_labels_tell_a_mesh_from_nvswitches(machine, links, total):
+    topo = machine(*(root_port(gpu("10de:20b2")) for _ in range(4)))
+    addresses = [card.address for card in topo.gpus]
+    each = [
+        {"nvlinks": None}
+        | {"peers": [{"peer": p, "smi_label": f"NV{links}"} for p in addresses if p != own]}
+        for own in addresses
+    ]
+    report = pcietopo.traffic(with_driver(topo, each=each), pattern="all-to-all")
+    assert report.total_ceiling_gbs == total
+
+
+def test_each_xgmi_link_is_its_own():
+    topo = pcietopo.load(shared("machines/*/8x-mi210-xgmi-pcie.tar.gz"))
+    pairs = [(p.src, p.dst) for p in pcietopo.predict_all(topo) if p.route == "xgmi"]
+    assert pcietopo.traffic(topo, pairs).total_ceiling_gbs == 24 * 50
+
+
+def test_an_unknown_route_gives_both_cases(tree):
+    folder = tree(box(), root_port(gpu()), root=False)
+    report = pcietopo.traffic(pcietopo.load(folder), ["0:2", "1:3", "4:host"])
+    assert (report.total_ceiling_gbs, rates(report)) == (None, [None, None, GEN4])
+    assert [flow.route for flow in report.flows] == ["unknown", "unknown", "host"]
+    assert [(case.name, case.flows[0].ceiling_gbs) for case in report.cases] == [
+        ("direct", GEN3),
+        ("via-cpu", GEN3 / 2),
+    ]
+    said = prose(run("traffic", "0:2", "1:3", "--from", folder))
+    assert "If unknown is direct 31.5 direct If unknown is via-cpu 15.8" in said
+
+
+def test_a_guest_has_no_figure_and_a_lost_gpu_gets_nothing(machine):
+    report = pcietopo.traffic(machine(box(), guest=True), ["0:1", "0:host"])
+    assert (report.total_ceiling_gbs, rates(report), report.cases) == (None, [None, None], [])
+    topo = machine(root_port(gpu()), root_port(gpu(fault="all-ones")), root_port(gpu()))
+    assert rates(pcietopo.traffic(topo, ["0:1", "1:host", "0:2"])) == [0, 0, GEN4]
+    assert rates(pcietopo.traffic(topo, pattern="ring")) == [GEN4, GEN4]
+
+
+@pytest.mark.parametrize(
+    "flow", ["03:00.0:0000:05:00.0", "0:05:00.0", "0000:03:00.0:2", "gpu0:GPU2"]
+)
+def test_addresses_have_colons_too(flow):
+    (found,) = pcietopo.traffic(pcietopo.example("switch-box"), flow).flows
+    assert (found.src, found.dst) == ("0000:03:00.0", "0000:05:00.0")
+
+
+def test_a_ring_follows_the_order_given():
+    answer = run_json("traffic", "--pattern", "ring", "--gpus", "2,0,1", "--example", "switch-box")
+    assert [flow["src"][5:7] + flow["dst"][5:7] for flow in answer["flows"]] == [
+        "0503",
+        "0304",
+        "0405",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ([], "no flow was given"),
+        (["0"], "write SRC:DST"),
+        (["0:9"], "no GPU '9'"),
+        (["host:host"], "same end twice"),
+        (["0:1", "--gpus", "0"], "goes with a pattern"),
+        (["--pattern", "ring", "--gpus", "0"], "needs more GPUs"),
+    ],
+)
+def test_bad_flows(arguments, said):
+    result = run("traffic", *arguments, "--example", "switch-box")
+    assert (result.exit_code, said in prose(result)) == (2, True)
+
+
+def test_the_diagram_shows_flows_and_full_links(tree):
+    folder = tree(root_port(switch(radeon(width=4), gpu(), nic())))
+    flows = ["0:host", "1:07:00.0"]
+    dot = run("traffic", *flows, "--from", folder, "--dot").stdout
+    svg = subprocess.run([program("dot"), "-Tsvg"], input=dot, capture_output=True, text=True)
+    assert (svg.returncode, svg.stderr) == (0, "")
+    for words in ("up 7.88 of 7.88 GB/s, full", "to NIC 07:00.0, direct: 31.5", "upper bounds"):
+        assert words in svg.stdout
+    assert dot.count("dir=forward") == 1
