@@ -7,6 +7,7 @@
 ``__all__`` is the public API. Everything in the subpackages is private.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from pcietopo.errors import (
@@ -68,29 +69,11 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from pcietopo.api import (
-        Topology,
-        check,
-        diff,
-        example,
-        explain,
-        export,
-        fix,
-        fleet,
-        load,
-        matrix,
-        pick,
-        predict,
-        predict_all,
-        probe,
-        scan,
-        show,
-        snapshot,
-        to_dot,
-        traffic,
-        verify,
-        watch,
-    )
+    from pcietopo.api.machines import Topology, example, load, scan, snapshot
+    from pcietopo.api.measuring import probe, verify
+    from pcietopo.api.minding import check, diff, fix, watch
+    from pcietopo.api.planning import export, fleet, pick, traffic
+    from pcietopo.api.routes import explain, matrix, predict, predict_all, show, to_dot
     from pcietopo.health.watch import Watch
     from pcietopo.model.measurement import Measurement
     from pcietopo.model.plans import FleetReport, PickReport, TrafficReport
@@ -105,14 +88,16 @@ if TYPE_CHECKING:
     )
     from pcietopo.model.snapshot import Snapshot
 else:
+    # The most used come first, since looking in one loads it.
+    _HOMES = ("api.machines", "api.routes", "model.reports", "api.minding")
+    _HOMES += ("api.measuring", "api.planning")
 
     def __getattr__(name: str) -> object:
         # Loaded on first use, so that `--help` need not wait for pydantic and networkx.
-        if name not in __all__:
-            raise AttributeError(f"module 'pcietopo' has no attribute {name!r}")
-        from pcietopo import api
-
-        return getattr(api, name)
+        for home in _HOMES if name in __all__ else ():
+            if found := getattr(import_module(f"pcietopo.{home}"), name, None):
+                return globals().setdefault(name, found)
+        raise AttributeError(f"module 'pcietopo' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

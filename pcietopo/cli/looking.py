@@ -24,14 +24,13 @@ def show(source: Source, all_devices: bool, dot: bool, output: Path | None, as_j
     if drawing.is_wanted:
         drawing.put(source, pcietopo.to_dot(topo, all_devices=all_devices))
     if as_json:
-        print_json(pcietopo.show(topo).model_dump(mode="json"))
+        print_json(pcietopo.show(topo))
     elif drawing.is_wanted:
         terminal.print_missing(terminal.make_console(stderr=True), topo.missing)
     else:
         console = terminal.make_console()
         terminal.print_provisos(console, topo._machine)
-        pairs = pcietopo.predict_all(topo)
-        show_text.print_tree(console, topo._machine, topo.graph, pairs, all_devices)
+        show_text.print_tree(console, topo._machine, topo.graph, all_devices)
         terminal.print_missing(console, topo.missing)
 
 
@@ -42,10 +41,13 @@ def show(source: Source, all_devices: bool, dot: bool, output: Path | None, as_j
 @json_option
 def matrix(source: Source, nics: bool, as_json: bool) -> None:
     """Predict the route and bandwidth of every pair."""
-    from pcietopo.output.pairs_text import print_matrix
-
     topo = source.read()
     report = pcietopo.matrix(topo, nics=nics)
+    if as_json:
+        print_json(report)
+        return
+    from pcietopo.output.pairs_text import print_matrix
+
     print_report(topo, report, as_json, lambda out: print_matrix(out, topo._machine, report.pairs))
 
 

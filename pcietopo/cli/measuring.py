@@ -69,7 +69,7 @@ def probe(
 
 def _measure(source: Source, as_json: bool, **options: Any) -> tuple["pcietopo.Measurement", bool]:
     """And whether it was stopped early."""
-    from pcietopo.api import unmeasured
+    from pcietopo.api.measuring import unmeasured
     from pcietopo.output.progress import progress_bar
 
     topo = source.read()
@@ -80,7 +80,7 @@ def _measure(source: Source, as_json: bool, **options: Any) -> tuple["pcietopo.M
         return interruption.measurement, True
     except pcietopo.ProbeError as error:
         if as_json:
-            print_json(unmeasured(topo, error).model_dump(mode="json"))
+            print_json(unmeasured(topo, error))
         raise
 
 
@@ -96,7 +96,7 @@ def verify(source: Source, files: tuple[str, ...], as_json: bool) -> None:
     p2pBandwidthLatencyTest, simpleP2P, nvbandwidth, TransferBench p2p or rocm-bandwidth-test.
     Exits as `probe` does.
     """
-    from pcietopo.api import verify_runs
+    from pcietopo.api.measuring import verify_runs
     from pcietopo.measure.readers import read_runs
 
     runs = [run for file in files for run in read_runs(file)]

@@ -150,7 +150,7 @@ def fix(source: Source, as_json: bool) -> None:
     topo = source.read()
     report = pcietopo.fix(topo)
     if as_json:
-        print_json(report.model_dump(mode="json"))
+        print_json(report)
     else:
         click.echo(fix_script(topo._machine, report), nl=False)
     sys.exit(report.exit_code)

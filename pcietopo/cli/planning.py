@@ -123,7 +123,7 @@ def export(
     elif not as_json:
         click.echo(report.text.encode(), nl=False)
     if as_json:
-        print_json(report.model_dump(mode="json"))
+        print_json(report)
     else:
         terminal.print_notes(terminal.make_console(stderr=True), report.notes, gap=False)
 
@@ -164,7 +164,7 @@ def fleet(
             *paths, assume=parse_assume(assume), expect=expect, progress=progress
         )
     if as_json:
-        print_json(report.model_dump(mode="json"))
+        print_json(report)
     else:
         console = terminal.make_console()
         print_fleet(console, report)

@@ -47,7 +47,11 @@ class Drawing:
 
 
 def print_json(document: object) -> None:
-    click.echo(json.dumps(document, indent=2))
+    """In ASCII, which any terminal can take. pydantic is quick, but cannot always escape."""
+    from pydantic_core import to_json
+
+    text = to_json(document, indent=2, by_alias=True)
+    click.echo(text if text.isascii() else json.dumps(json.loads(text), indent=2))
 
 
 def print_report(
@@ -56,11 +60,11 @@ def print_report(
     as_json: bool,
     print_text: Callable[["Console"], None],
 ) -> None:
+    if as_json:
+        print_json(report)
+        return
     from pcietopo.output import terminal
 
-    if as_json:
-        print_json(report.model_dump(mode="json"))
-        return
     console = terminal.make_console()
     terminal.print_provisos(console, topo._machine)
     print_text(console)

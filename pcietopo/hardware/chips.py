@@ -92,6 +92,11 @@ CHIPS = (
     Chip("vmd", "VMD", Ids(INTEL, "201d 28c0 467f 4c3d 9a0b a77f 7d0b ad0b", "Volume Manage")),
 )
 
+_BY_VENDOR: dict[str | None, list[Chip]] = {
+    chip.ids.vendor: [same for same in CHIPS if same.ids.vendor == chip.ids.vendor]
+    for chip in CHIPS
+}
+
 NVSWITCH = Ids(NVIDIA, "1ac2 1ae8 1af0-1aff 22a0-22af", "NVSwitch")
 
 # These keep 32-bit ACS registers, so control sits at +8 and lspci prints the wrong word.
@@ -124,7 +129,7 @@ WSL_GPU = Ids("1414", "008e", "Basic Render")
 
 
 def find_chip(device: Device) -> Chip | None:
-    return next((chip for chip in CHIPS if chip.ids.match(device)), None)
+    return next((c for c in _BY_VENDOR.get(device.vendor_id, ()) if c.ids.match(device)), None)
 
 
 def is_emulated(device: Device) -> bool:

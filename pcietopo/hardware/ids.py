@@ -1,6 +1,7 @@
 """Vendor ids, and the pattern by which table rows claim devices."""
 
 import re
+from bisect import bisect
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -53,12 +54,14 @@ class Ids:
     name: str | None = None
 
     @cached_property
-    def _ranges(self) -> list[tuple[str, str]]:
-        return [(item[:4], item[-4:]) for item in self.devices.split()]
+    def _edges(self) -> list[int]:
+        """Where each range begins and where it has ended. Ranges must not overlap."""
+        ranges = ((int(item[:4], 16), int(item[-4:], 16) + 1) for item in self.devices.split())
+        return sorted(edge for edges in ranges for edge in edges)
 
     def match(self, device: Device) -> bool:
         if device.vendor_id != self.vendor:
             return False
         if device.device_id is None:
             return bool(self.name and device.name and re.search(self.name, device.name))
-        return any(low <= device.device_id <= high for low, high in self._ranges)
+        return bisect(self._edges, int(device.device_id, 16)) % 2 == 1

@@ -7,8 +7,7 @@ from pcietopo.model.rates import line_rate
 from pcietopo.model.results import Route
 from pcietopo.rules.caveats import partitioned_switch
 from pcietopo.rules.routing import Routing
-from pcietopo.topology.links import PhysicalLink
-from pcietopo.topology.machine import narrowest_link
+from pcietopo.topology.links import PhysicalLink, narrowest_link
 
 # Benchmarks print two decimals and time few copies.
 LINE_RATE_SLACK = 1.03

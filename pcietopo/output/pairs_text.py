@@ -9,7 +9,7 @@ from rich.text import Text
 from pcietopo.model.address import short_address, shorten_addresses
 from pcietopo.model.results import ExplainReport, Pair
 from pcietopo.output import words
-from pcietopo.output.summary import summarise
+from pcietopo.output.summary import advice, summarise
 from pcietopo.output.terminal import ROUTE_STYLES, plain, print_columns, say
 from pcietopo.topology.gpus import device_name
 from pcietopo.topology.machine import Machine
@@ -28,7 +28,7 @@ _LETTERS = {
 def print_matrix(console: Console, machine: Machine, pairs: Sequence[Pair]) -> None:
     between_gpus = [p for p in pairs if p.src in machine.gpus and p.dst in machine.gpus]
     if not pairs:
-        say(console, " ".join([*summarise(machine, []), "There is no pair to show."]))
+        say(console, " ".join([*summarise(machine), "There is no pair to show."]))
         return
     names = _column_names(machine, pairs)
     nics = [address for address in names if address not in machine.gpus]
@@ -43,7 +43,7 @@ def print_matrix(console: Console, machine: Machine, pairs: Sequence[Pair]) -> N
         console, ([plain(names[a]), plain(short_address(a)), plain(name)] for a, name in described)
     )
     console.print()
-    say(console, " ".join([*summarise(machine, between_gpus)[2:], "`explain A B` says why."]))
+    say(console, f"{advice(machine, between_gpus) or ''} `explain A B` says why.".lstrip())
 
 
 def _column_names(machine: Machine, pairs: Sequence[Pair]) -> dict[str, str]:

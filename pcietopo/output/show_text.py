@@ -1,12 +1,9 @@
 """``show``: the tree, for the terminal."""
 
-from collections.abc import Sequence
-
 import networkx as nx
 from rich.console import Console
 from rich.text import Text
 
-from pcietopo.model.results import Pair
 from pcietopo.output import words
 from pcietopo.output.outline import CHIP_KINDS, Item, outline
 from pcietopo.output.summary import summarise
@@ -23,7 +20,6 @@ def print_tree(
     console: Console,
     machine: Machine,
     graph: "nx.Graph[str]",
-    pairs: Sequence[Pair],
     all_devices: bool,
 ) -> None:
     printer = _TreePrinter(console, machine, graph)
@@ -35,7 +31,7 @@ def print_tree(
         say(console, f"At {gens} right now, which is normal for an idle GPU.", "* ", "dim")
     if tops:
         console.print()
-    say(console, " ".join(summarise(machine, pairs)))
+    say(console, " ".join(summarise(machine)))
 
 
 class _TreePrinter:

@@ -1,13 +1,19 @@
 """Two or three plain sentences on a machine."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import permutations
 
 from pcietopo.hardware.ids import ATI
 from pcietopo.model.address import short_address
 from pcietopo.model.results import Pair
 from pcietopo.output.words import count, rate, rate_span, short_name
+from pcietopo.rules.case import Case
+from pcietopo.rules.predict import every_pair, predict_pair
+from pcietopo.rules.routing import Routing
 from pcietopo.topology.machine import Machine
+from pcietopo.topology.paths import Endpoint
+from pcietopo.topology.tree import Node
 
 _ROUTE_PHRASES = {
     "nvlink": "over NVLink",
@@ -18,15 +24,28 @@ _ROUTE_PHRASES = {
     "blocked": "blocked",
     "unknown": "unknown",
 }
+# Pairs grow with the square, so past this many GPUs only neighbours are summed up.
+_MOST_GPUS_FOR_ALL_PAIRS = 20
 
 
-def summarise(machine: Machine, pairs: Sequence[Pair]) -> list[str]:
-    sentences = [
-        _inventory(machine),
-        _routes(pairs) or _host_link(machine),
-        _advice(machine, pairs),
-    ]
-    return [sentence for sentence in sentences if sentence]
+def summarise(machine: Machine) -> list[str]:
+    if (gpus := len(machine.gpus)) <= _MOST_GPUS_FOR_ALL_PAIRS:
+        pairs = every_pair(machine)
+        routes = _routes(pairs, "between them") or _host_link(machine)
+        return list(filter(None, [_inventory(machine), routes, advice(machine, pairs)]))
+    pairs = _neighbours(machine)
+    routes = _routes(pairs, "between GPUs on one switch")
+    rest = f"`matrix` has all {gpus * (gpus - 1):,} routes."
+    return list(filter(None, [_inventory(machine), routes, advice(machine, pairs), rest]))
+
+
+def _neighbours(machine: Machine) -> list[Pair]:
+    by_switch: defaultdict[Node, list[Endpoint]] = defaultdict(list)
+    for gpu in machine.gpus.values():
+        if (port := gpu.head.parent) and port.role == "downstream" and port.parent:
+            by_switch[port.parent].append(gpu)
+    ends = (pair for gpus in by_switch.values() for pair in permutations(gpus, 2))
+    return [predict_pair(Routing(Case(machine, *pair))) for pair in ends]
 
 
 def _inventory(machine: Machine) -> str:
@@ -45,7 +64,7 @@ def _inventory(machine: Machine) -> str:
     return f"{count(len(machine.records), 'GPU')}{where}: {listed}."
 
 
-def _routes(pairs: Sequence[Pair]) -> str | None:
+def _routes(pairs: Sequence[Pair], which: str) -> str | None:
     parts = []
     for route, phrase in _ROUTE_PHRASES.items():
         group = [pair for pair in pairs if pair.route == route]
@@ -57,9 +76,9 @@ def _routes(pairs: Sequence[Pair]) -> str | None:
         parts.append((len(group), f"{'' if sure else 'likely '}{phrase}{speed}"))
     if len(parts) < 2:
         every = "Both" if len(pairs) == 2 else f"All {len(pairs)}"
-        return f"{every} routes between them are {parts[0][1]}." if parts else None
+        return f"{every} routes {which} are {parts[0][1]}." if parts else None
     listed = [f"{number} {'is' if number == 1 else 'are'} {words}" for number, words in parts]
-    return f"Of the {len(pairs)} routes between them, {', '.join(listed[:-1])} and {listed[-1]}."
+    return f"Of the {len(pairs)} routes {which}, {', '.join(listed[:-1])} and {listed[-1]}."
 
 
 def _host_link(machine: Machine) -> str | None:
@@ -67,7 +86,7 @@ def _host_link(machine: Machine) -> str | None:
     return f"Its way to the CPU carries up to {rate(ceiling)} GB/s." if ceiling else None
 
 
-def _advice(machine: Machine, pairs: Sequence[Pair]) -> str | None:
+def advice(machine: Machine, pairs: Sequence[Pair]) -> str | None:
     """The one thing most worth knowing."""
     if lost := [str(gpu.index) for gpu in machine.records if gpu.state == "lost"]:
         return f"GPU {', '.join(lost)} fell off the bus: check power, riser and the kernel log."

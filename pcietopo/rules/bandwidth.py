@@ -4,15 +4,15 @@ docs/accuracy.md holds these shares against published measurements.
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 
-from pcietopo.hardware.gpu_models import find_nvidia_chip, is_geforce
+from pcietopo.hardware.gpu_models import is_geforce
 from pcietopo.hardware.platforms import Platform, Span
-from pcietopo.model.device import Device
 from pcietopo.rules.case import Case
 from pcietopo.rules.fabric import Fabric
 from pcietopo.rules.routing import Routing
-from pcietopo.topology.links import PhysicalLink
-from pcietopo.topology.machine import Machine, narrowest_link
+from pcietopo.topology.links import PhysicalLink, narrowest_link
+from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
 
 # What packet headers and flow control leave of a link. Gen5 parts use larger payloads.
@@ -67,12 +67,12 @@ def direct_estimate(case: Case) -> Estimate:
 
 
 def via_cpu_estimate(case: Case) -> Estimate:
-    link = narrowest_link(case.cpu_links)
+    link = case.narrowest_via_cpu
     if link is None or link.ceiling_gbs is None:
         return Estimate()
     platform = case.machine.platform
     share, cause = _forwarding_share(link, platform)
-    low, high = (part * link.ceiling_gbs for part in share)
+    low, high = share[0] * link.ceiling_gbs, share[1] * link.ceiling_gbs
     if platform and platform.forwarding_gbs and platform.forwarding_gbs[0] < low:
         low, high = platform.forwarding_gbs[0], min(high, platform.forwarding_gbs[1])
     if case.same_socket is not True:
@@ -86,7 +86,7 @@ def via_cpu_estimate(case: Case) -> Estimate:
 
 def staged_estimate(case: Case) -> Estimate:
     """The two copies overlap, and use each link in one direction only."""
-    link = narrowest_link(case.cpu_links)
+    link = case.narrowest_via_cpu
     if link is None or link.ceiling_gbs is None:
         return Estimate()
     share, cause = _STAGED_SHARE, "two overlapping copies"
@@ -96,10 +96,10 @@ def staged_estimate(case: Case) -> Estimate:
         share = _SLOW_STAGED_SHARE
     elif (link.best_gen or 0) >= 5:
         share = _GEN5_STAGED_SHARE
-    if all(_is_geforce_30(end.node.device) for end in case.ends):
+    if _is_geforce_30(case.src) and _is_geforce_30(case.dst):
         # These cards stage at half the usual rate, as if their two copies took turns. That
         # costs less where the other card's link is the faster one.
-        legs = [narrowest_link(end.links) for end in case.ends]
+        legs = [end.narrowest for end in case.ends]
         faster = max((leg.ceiling_gbs or 0) for leg in legs if leg) / link.ceiling_gbs
         low, high = (part * faster for part in _GEFORCE_30_STAGED_SHARE)
         # No figure is published for narrow links, so there the range covers both behaviours.
@@ -117,10 +117,10 @@ def host_estimate(machine: Machine, gpu: Endpoint) -> Estimate:
     return _on_link(link, share, "packet overhead")
 
 
-def _is_geforce_30(device: Device) -> bool:
-    chip = find_nvidia_chip(device)
+def _is_geforce_30(gpu: Endpoint) -> bool:
+    chip = gpu.nvidia_chip
     ampere = chip is not None and chip.code.startswith("GA") and not chip.datacentre_only
-    return ampere and bool(is_geforce(device))
+    return ampere and bool(is_geforce(gpu.node.device))
 
 
 def _link_share(link: PhysicalLink) -> Span:
@@ -146,7 +146,7 @@ def _forwarding_share(link: PhysicalLink, platform: Platform | None) -> tuple[Sp
 def _over_fabric(case: Case, fabric: Fabric) -> Estimate:
     if fabric.bond is None or fabric.bond.gbs is None:
         return Estimate()
-    chip = find_nvidia_chip(case.src.node.device)
+    chip = case.src.nvidia_chip
     before_hopper = chip is not None and chip.code[:2] in ("GP", "GV", "TU", "GA")
     share = _NVLINK_SHARE if before_hopper else _NVLINK_4_SHARE
     share = share if chip else (_NVLINK_4_SHARE[0], _NVLINK_SHARE[1])
@@ -158,6 +158,7 @@ def _on_link(link: PhysicalLink, share: Span, cause: str) -> Estimate:
     return _scaled(link.ceiling_gbs or 0, link.description, link.label, share, cause)
 
 
+@lru_cache(maxsize=1024)
 def _scaled(ceiling: float, bottleneck: str, label: str, share: Span, cause: str) -> Estimate:
     low, high = (float(f"{part * ceiling:.3g}") for part in share)
     basis = (

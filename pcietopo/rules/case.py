@@ -2,7 +2,6 @@
 
 from functools import cached_property
 
-from pcietopo.model.snapshot import PeerAccess
 from pcietopo.topology.links import PhysicalLink
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
@@ -21,17 +20,21 @@ class Case:
         self.measured_access = measured_access
         self.between_gpus = src.address in machine.gpus and dst.address in machine.gpus
 
-        up, down = src.node.chain, dst.node.chain
-        shared = sum(a is b for a, b in zip(reversed(up), reversed(down), strict=False))
+        up, down, shared = src.node.chain, dst.node.chain, 0
+        if up[-1] is down[-1]:
+            shared = sum(a is b for a, b in zip(reversed(up), reversed(down), strict=False))
         self.src_branch = up[: len(up) - shared]
         self.dst_branch = down[: len(down) - shared]
-        self.trunk = up[len(up) - shared :]
+        self.trunk = trunk = up[len(up) - shared :]
         """The lowest common ancestor, then all above it."""
-
-    @cached_property
-    def switch(self) -> Node | None:
+        self.switch = trunk[0] if trunk and trunk[0].role == "upstream" else None
         """The upstream port of the switch in which the two paths meet."""
-        return self.trunk[0] if self.trunk and self.trunk[0].role == "upstream" else None
+
+        self.driver_answer = machine.answers.get((src.address, dst.address))
+        sockets = machine.sockets
+        self.same_socket = None if machine.virtual else sockets.same_socket(src.node, dst.node)
+        one, other = sockets.numa_node(src.node), sockets.numa_node(dst.node)
+        self.numa_nodes = None if one is None or other is None else (one, other)
 
     @property
     def src_turn(self) -> Node:
@@ -43,31 +46,23 @@ class Case:
         return self.dst_branch[-1]
 
     @cached_property
-    def driver_answer(self) -> PeerAccess | None:
-        return self.machine.answers.get((self.src.address, self.dst.address))
-
-    @cached_property
     def direct_links(self) -> list[PhysicalLink]:
         """What a packet crosses if it turns in the shared switch: not the uplink."""
         shared = {link.lower for link in self.src.links} & {link.lower for link in self.dst.links}
         return [link for end in self.ends for link in end.links if link.lower not in shared]
 
-    @cached_property
+    @property
     def cpu_links(self) -> list[PhysicalLink] | None:
         """What a packet crosses on its way up to the CPU and down again."""
         up, down = self.machine.host_links(self.src), self.machine.host_links(self.dst)
         return None if up is None or down is None else up + down
 
-    @cached_property
-    def same_socket(self) -> bool | None:
-        if self.machine.virtual:
+    @property
+    def narrowest_via_cpu(self) -> PhysicalLink | None:
+        up, down = self.src.narrowest, self.dst.narrowest
+        if not (up and down and self.cpu_links):
             return None
-        return self.machine.sockets.same_socket(self.src.node, self.dst.node)
-
-    @cached_property
-    def numa_nodes(self) -> tuple[int, int] | None:
-        one, other = (self.machine.sockets.numa_node(end.node) for end in self.ends)
-        return None if one is None or other is None else (one, other)
+        return down if (down.ceiling_gbs or 0) < (up.ceiling_gbs or 0) else up
 
     def title(self, end: Endpoint) -> str:
         return self.machine.title(end)

@@ -1,6 +1,5 @@
 """What to know beside the route. Every rule here may fire; an answer's value is a risk id."""
 
-from pcietopo.hardware.gpu_models import find_model
 from pcietopo.hardware.ids import NVIDIA
 from pcietopo.model.address import shorten_addresses
 from pcietopo.model.device import AcsBit
@@ -109,7 +108,7 @@ def translated_requests(routing: Routing) -> Caveat:
 def iommu_group_hint(routing: Routing) -> Caveat:
     """Without root, IOMMU groups hint at ACS. They never settle it."""
     case = routing.case
-    if routing.wiring.reason.rule != "acs-unread" or case.src_turn.device.acs is not None:
+    if routing.wiring.rule != "acs-unread" or case.src_turn.device.acs is not None:
         return None
     groups = {node.device.iommu_group for node in case.src_branch[-2:]}
     if None in groups or len(groups) == 1:
@@ -124,12 +123,11 @@ def iommu_group_hint(routing: Routing) -> Caveat:
 @CAVEATS.rule
 def fabric_unread(routing: Routing) -> Caveat:
     """A bridge or baseboard between the GPUs does not show on PCI."""
-    case = routing.case
+    case, one = routing.case, routing.case.src.model
+    if one is None or one is not case.dst.model or one.fabric is None:
+        return None
     refused = routing.stated is not None and not routing.stated.value
     if routing.fabric or refused or routing.route == "blocked" or not links_unread(case):
-        return None
-    one, other = (find_model(end.node.device) for end in case.ends)
-    if one is None or one is not other or one.fabric is None:
         return None
     fabric = "NVLink" if case.src.node.device.vendor_id == NVIDIA else "xGMI"
     how = f"can take an {fabric} bridge" if one.fabric == "bridge" else f"usually has {fabric}"
@@ -143,12 +141,11 @@ def partitioned_switch(routing: Routing) -> Caveat:
     case = routing.case
     if routing.route != "via-cpu" or routing.wiring.value != "root-complex":
         return None
-    tops = [[n for n in end.head.chain[1:] if n.role == "upstream"][-1:] for end in case.ends]
-    chips = [top[0].chip for top in tops if top]
-    if len(chips) < 2 or chips[0] is None or chips[0] is not chips[1] or not chips[0].partitions:
+    ours, theirs = case.src.top_switch, case.dst.top_switch
+    if not (ours and theirs and ours.chip and ours.chip is theirs.chip and ours.chip.partitions):
         return None
     message = (
-        f"Their two {chips[0].name} switches may be partitions of one chip. Writes can then stay "
+        f"Their two {ours.chip.name} switches may be partitions of one chip. Writes can then stay "
         "inside it, which only a measurement shows."
     )
     return Answer(None, message, False)
@@ -171,11 +168,10 @@ def other_driver(routing: Routing) -> Caveat:
 def uplink_slowed(routing: Routing) -> Caveat:
     """GPUs slow their own links when idle. Switches and chipsets seldom do."""
     case = routing.case
-    crossed = case.direct_links if routing.route == "direct" else case.cpu_links
     if routing.route not in ("direct", "via-cpu", "staged"):
         return None
-    for link in (*case.src.uplinks, *case.dst.uplinks):
-        if link.gen and link.best_gen and link.gen < link.best_gen and link in (crossed or ()):
+    for link in case.src.slowed_uplinks + case.dst.slowed_uplinks:
+        if link in (case.direct_links if routing.route == "direct" else case.cpu_links or ()):
             message = (
                 f"The uplink {shorten_addresses(link.description)} is at Gen{link.gen} now. If it "
                 "stays there under load, expect less."

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from pcietopo.hardware.gpu_models import find_model, find_nvidia_chip
 from pcietopo.hardware.ids import NVIDIA
 from pcietopo.model.snapshot import NvLink
 from pcietopo.rules.case import Case
@@ -33,7 +32,13 @@ class Fabric:
         return f"{kind} x{self.bond.count}" if self.bond and self.bond.count else kind
 
 
-FABRICS: Question[Case, Fabric] = Question()
+def _may_be_joined(case: Case) -> bool:
+    """Something must speak of a fabric: the driver, an NVSwitch, or the model."""
+    machine, model = case.machine, case.src.model
+    return bool(machine.driver or machine.nvswitches or (model and model.fabric == "built-in"))
+
+
+FABRICS: Question[Case, Fabric] = Question(only_if=_may_be_joined)
 Joined = Answer[Fabric] | None
 
 
@@ -73,6 +78,8 @@ def nvlink_labelled(case: Case) -> Joined:
 @FABRICS.rule
 def nvswitch(case: Case) -> Joined:
     """Both have active NVLinks to NVSwitches, and one machine's NVSwitches are one fabric."""
+    if not case.machine.nvlinks.get(case.src.address):
+        return None
     links = [links_to_switches(case, end) for end in case.ends]
     if not all(links) or _is_labelled_pcie(case):
         return None
@@ -122,7 +129,7 @@ def nvswitch_visible(case: Case) -> Joined:
 @FABRICS.rule
 def built_in_fabric(case: Case) -> Joined:
     """Some modules are never sold without their fabric."""
-    one, other = (find_model(end.node.device) for end in case.ends)
+    one, other = case.src.model, case.dst.model
     if not links_unread(case) or one is None or one is not other or one.fabric != "built-in":
         return None
     nvidia = case.src.node.device.vendor_id == NVIDIA
@@ -145,12 +152,13 @@ def nvlink_allowed(case: Case) -> Joined:
 
 def links_unread(case: Case) -> bool:
     """Whether a fabric could join the pair unseen. One GPU known to have no links rules it out."""
-    known = [case.machine.nvlinks.get(end.address) for end in case.ends]
-    answer = case.driver_answer
-    refused = answer is not None and (answer.nvlink not in ("ok", None) or answer.xgmi is False)
-    refused = refused or _is_labelled_pcie(case)
-    untraced = any(links is None or UNTRACED in links for links in known)
-    return case.between_gpus and untraced and {} not in known and not refused
+    nvlinks, answer = case.machine.nvlinks, case.driver_answer
+    ours, theirs = nvlinks.get(case.src.address), nvlinks.get(case.dst.address)
+    if not case.between_gpus or {} in (ours, theirs) or _is_labelled_pcie(case):
+        return False
+    if answer and (answer.nvlink not in ("ok", None) or answer.xgmi is False):
+        return False
+    return ours is None or theirs is None or UNTRACED in ours or UNTRACED in theirs
 
 
 def _is_labelled_pcie(case: Case) -> bool:
@@ -164,8 +172,7 @@ def links_to_switches(case: Case, end: Endpoint) -> list[NvLink]:
 
 
 def _usual_bond(case: Case) -> Bond | None:
-    device = case.src.node.device
-    model, chip = find_model(device), find_nvidia_chip(device)
+    model, chip = case.src.model, case.src.nvidia_chip
     if model and model.links and chip and chip.nvlink_gbs:
         return Bond(model.links, model.links * chip.nvlink_gbs)
     return None

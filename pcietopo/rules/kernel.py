@@ -16,7 +16,7 @@ def kernel_verdict(case: Case) -> KernelVerdict | None:
         settings = [node.device.acs for node in (*case.src_branch, *case.dst_branch, case.trunk[0])]
         if not any(acs and acs.enables(ACS_REDIRECT_BITS) for acs in settings):
             return None if None in settings else "bus-address"
-    elif any(end.node.root_bus is None for end in case.ends):
+    elif case.src.node.root_bus is None or case.dst.node.root_bus is None:
         return None
     approved = _cpu_approved(case)
     return None if approved is None else "host-bridge" if approved else "unsupported"
@@ -28,9 +28,8 @@ def _cpu_approved(case: Case) -> bool | None:
         return True
     if cpu.family is None and (platform is None or platform.vendor == "amd"):
         return None
-    buses = {end.node.root_bus for end in case.ends}
-    first = [case.machine.first_on_bus.get(bus or "") for bus in buses]
-    answers = {_listed(node, one_host_bridge=len(buses) == 1) for node in first}
+    one, other, first = case.src.node.root_bus, case.dst.node.root_bus, case.machine.first_on_bus
+    answers = [_listed(first.get(bus or ""), one_host_bridge=one == other) for bus in (one, other)]
     return False if False in answers else None if None in answers else True
 
 

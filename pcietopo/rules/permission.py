@@ -1,6 +1,5 @@
 """Whether the driver allows peer access over PCIe: its own answer, else what the models say."""
 
-from pcietopo.hardware.gpu_models import find_nvidia_chip, stock_driver_refuses_p2p
 from pcietopo.hardware.ids import ATI, NVIDIA
 from pcietopo.hardware.platforms import OLD_INTEL_ROOT_PORTS
 from pcietopo.rules.case import Case
@@ -61,8 +60,7 @@ def driver_access(case: Case) -> Allowed:
 def geforce(case: Case) -> Allowed:
     """NVIDIA's stock driver gives GeForce no PCIe peer access from the RTX 20 series on."""
     for end in case.ends:
-        device = end.node.device
-        if device.vendor_id == NVIDIA and stock_driver_refuses_p2p(device):
+        if end.refuses_p2p:
             message = (
                 f"{case.title(end)} is a consumer card, which NVIDIA's stock driver gives no "
                 f"peer access over PCIe, {_STAGED}."
@@ -74,12 +72,12 @@ def geforce(case: Case) -> Allowed:
 @INFERRED.rule
 def unlike_gpus(case: Case) -> Allowed:
     """Drivers pair their own vendor's GPUs only, and NVIDIA's only those of one chip."""
-    one, other = (end.node.device for end in case.ends)
+    one, other = case.src.node.device, case.dst.node.device
     if not case.between_gpus:
         return None
     if one.vendor_id and other.vendor_id and one.vendor_id != other.vendor_id:
         return Answer(False, f"They have different vendors and drivers, {_STAGED}.", False)
-    chips = find_nvidia_chip(one), find_nvidia_chip(other)
+    chips = case.src.nvidia_chip, case.dst.nvidia_chip
     if chips[0] is None or chips[1] is None or chips[0] is chips[1]:
         return None
     message = f"NVIDIA's driver does not pair a {chips[0].code} with a {chips[1].code}, {_STAGED}."
@@ -89,11 +87,12 @@ def unlike_gpus(case: Case) -> Allowed:
 @INFERRED.rule
 def old_intel_sockets(case: Case) -> Allowed:
     """NVIDIA's driver refuses pairs across the root buses of Xeons up to Broadwell."""
-    ports = [end.node.chain[-1] for end in case.ends]
+    ports = case.src.node.chain[-1], case.dst.node.chain[-1]
     if (
         case.src.node.device.vendor_id == NVIDIA
         and ports[0].root_bus != ports[1].root_bus
-        and all(OLD_INTEL_ROOT_PORTS.match(port.device) for port in ports)
+        and OLD_INTEL_ROOT_PORTS.match(ports[0].device)
+        and OLD_INTEL_ROOT_PORTS.match(ports[1].device)
     ):
         message = f"NVIDIA's driver refuses peer access between this CPU's sockets, {_STAGED}."
         return Answer(False, message, False)

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from pcietopo.model.address import is_placeholder
-from pcietopo.model.results import Pair, Reason
+from pcietopo.model.results import Pair
 from pcietopo.rules.bandwidth import estimate
 from pcietopo.rules.case import Case
 from pcietopo.rules.caveats import CAVEATS
+from pcietopo.rules.engine import reason
 from pcietopo.rules.kernel import kernel_verdict
 from pcietopo.rules.routing import Routing
 from pcietopo.rules.wiring import read_route, smi_label
@@ -28,18 +29,20 @@ def every_pair(machine: Machine, nics: bool = False) -> list[Pair]:
 
 def predict_pair(routing: Routing) -> Pair:
     case, pcie_route = routing.case, routing.wiring.value
-    caveats = list(CAVEATS.every_answer(routing))
+    caveats = CAVEATS.every_answer(routing)
     speed = estimate(routing)
     reasons = routing.reasons + [caveat.reason for caveat in caveats]
     # A NIC's own port may be slower than its slot, and no input tells that speed.
     if speed.basis and case.between_gpus:
-        reasons.append(Reason(rule="bandwidth", message=speed.basis))
+        reasons.append(reason("bandwidth", speed.basis))
     fabric = routing.fabric.value if routing.fabric else None
     links = fabric.bond.count if fabric and fabric.links_read and fabric.bond else None
     turn = case.src_turn if case.switch else case.src.node
     is_named = bool(case.trunk) and not is_placeholder(turn.address)
     trusted_tree = case.machine.assumptions.choice("tree") is None or routing.route == "staged"
-    certain = trusted_tree and all(answer.certain for answer in (*routing.deciding, *caveats))
+    certain = trusted_tree and False not in [
+        answer.certain for answer in routing.deciding + caveats
+    ]
     return Pair(
         src=case.src.address,
         dst=case.dst.address,

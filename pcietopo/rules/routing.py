@@ -1,11 +1,11 @@
 """``route``: what will happen, with GPU fabrics, the driver and the IOMMU counted."""
 
-from functools import cached_property
+from typing import Any
 
 from pcietopo.model.address import is_placeholder
 from pcietopo.model.results import PcieRoute, Reason, Route
 from pcietopo.rules.case import Case
-from pcietopo.rules.engine import Answer, Fired, Question
+from pcietopo.rules.engine import Answer, Question, reason
 from pcietopo.rules.fabric import FABRICS, Fabric
 from pcietopo.rules.permission import INFERRED, STATED
 from pcietopo.rules.wiring import WIRING
@@ -28,37 +28,28 @@ class Routing:
         self.wiring = WIRING.decide(case)
         self.fabric = FABRICS.first_answer(case)
         self.stated = STATED.first_answer(case)
+        self.permission = self.stated or INFERRED.decide(case)
+        self.translating = [case.title(end) for end in case.ends if end.node.device.iommu == "on"]
+        """The ends whose DMA goes through a translating IOMMU."""
         self.route, self.deciding = self._decide()
-
-    @cached_property
-    def permission(self) -> Fired[bool]:
-        return self.stated or INFERRED.decide(self.case)
-
-    @property
-    def uses_pcie_p2p(self) -> bool:
+        self.uses_pcie_p2p = (
+            self.route in ("direct", "via-cpu", "unknown") and self.permission.value
+        )
         """Whether peer packets will, or may, travel the PCIe tree."""
-        return self.route in ("direct", "via-cpu", "unknown") and self.permission.value
 
     @property
     def used_fabric(self) -> Fabric | None:
         return self.fabric.value if self.fabric and self.route == self.fabric.value.route else None
 
-    @cached_property
-    def translating(self) -> list[str]:
-        """The ends whose DMA goes through a translating IOMMU."""
-        case = self.case
-        return [case.title(end) for end in case.ends if end.node.device.iommu == "on"]
-
     @property
     def reasons(self) -> list[Reason]:
         """The deciding ones, then the wiring, which always has something to say."""
         reasons = [answer.reason for answer in self.deciding]
-        wiring = self.wiring.reason
-        if wiring not in reasons:
-            reasons.append(Reason(rule=wiring.rule, message=f"By wiring alone: {wiring.message}"))
+        if self.wiring.rule not in [answer.rule for answer in self.deciding]:
+            reasons.append(reason(self.wiring.rule, f"By wiring alone: {self.wiring.message}"))
         return reasons
 
-    def _decide(self) -> tuple[Route, list[Fired[object]]]:
+    def _decide(self) -> tuple[Route, list[Answer[Any]]]:
         if lost := OVERRIDES.first_answer(self.case):
             return lost.value, [lost]
         if self.stated and not self.stated.value:
@@ -79,22 +70,23 @@ DETOURS: Question[Routing, Route] = Question()
 @OVERRIDES.rule
 def gpu_lost(case: Case) -> Answer[Route] | None:
     """Nothing reaches a GPU that has fallen off the bus."""
-    lost = [case.title(end) for end in case.ends if case.machine.state(end) == "lost"]
-    if not lost:
-        return None
-    return Answer("blocked", f"{lost[0]} has fallen off the bus, so no copy will work.")
+    for end in case.ends:
+        if end.address in case.machine.lost:
+            message = f"{case.title(end)} has fallen off the bus, so no copy will work."
+            return Answer("blocked", message)
+    return None
 
 
 @DETOURS.rule
 def model_unknown(routing: Routing) -> Answer[Route] | None:
     """nvidia-smi's matrix names no model, and many models get no peer access."""
-    devices = [end.node.device for end in routing.case.ends]
     if routing.stated or routing.wiring.value == "unknown":
         return None
-    if not any(is_placeholder(device.address) and device.name is None for device in devices):
-        return None
     message = "Neither the models nor the driver's permission are known, so copies may be staged."
-    return Answer("unknown", message, False)
+    for end in routing.case.ends:
+        if end.node.device.name is None and is_placeholder(end.address):
+            return Answer("unknown", message, False)
+    return None
 
 
 @DETOURS.rule

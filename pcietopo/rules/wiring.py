@@ -120,9 +120,9 @@ def _labelled_switch(case: Case, label: str) -> Wired:
 @WIRING.rule
 def tree_unread(case: Case) -> Wired:
     """A plain or filtered listing does not show where the paths meet."""
-    unplaced = [case.title(end) for end in case.ends if end.node.root_bus is None]
-    if not unplaced:
+    if case.src.node.root_bus and case.dst.node.root_bus:
         return None
+    unplaced = [case.title(end) for end in case.ends if end.node.root_bus is None]
     message = f"The input does not show the bridges above {' and '.join(unplaced)}."
     return Answer("unknown", message, False)
 
@@ -164,7 +164,7 @@ def smi_label(case: Case) -> str | None:
         # Switches on a card are no hop. Broadcom's two levels are two, as nvidia-smi sees them.
         between = [n for end in case.ends for n in end.head.chain[1:] if n not in case.trunk]
         return "PXB" if any(node.role == "upstream" for node in between) else "PIX"
-    buses = [end.node.root_bus for end in case.ends]
+    buses = case.src.node.root_bus, case.dst.node.root_bus
     if None in buses:
         return None
     if buses[0] == buses[1]:
@@ -173,7 +173,7 @@ def smi_label(case: Case) -> str | None:
         return None
     if case.numa_nodes[0] != case.numa_nodes[1]:
         return "SYS"
-    return None if any(map(is_placeholder, buses)) else "NODE"
+    return None if is_placeholder(buses[0]) or is_placeholder(buses[1]) else "NODE"
 
 
 def _printed_label(case: Case) -> str | None:

@@ -56,7 +56,7 @@ class Sockets:
         if one.root_bus and one.root_bus == other.root_bus:
             return True
         numa = self.numa_node(one), self.numa_node(other)
-        sockets = [self.socket_of(node) for node in numa]
+        sockets = self.socket_of(numa[0]), self.socket_of(numa[1])
         if None not in sockets:
             return sockets[0] == sockets[1]
         # With memory interleaving, one NUMA node spans every socket.

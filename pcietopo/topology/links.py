@@ -68,6 +68,17 @@ def link_shape(gen: int | None, width: int | None) -> str:
     return f"Gen{gen or '?'} x{width or '?'}"
 
 
+def narrowest_link(links: list[PhysicalLink] | None) -> PhysicalLink | None:
+    """None if any link is unread, since that one could be the narrowest.
+
+    An unknown DMI is passed over: no chipset gives one port more than its uplink carries.
+    """
+    counted = [link for link in links or () if link.ceiling_gbs or link.medium != "dmi"]
+    if not counted or any(link.ceiling_gbs is None for link in counted):
+        return None
+    return min(counted, key=lambda link: link.ceiling_gbs or 0)
+
+
 def chipset_id(port: Node) -> str:
     return f"chipset:{bus_of(port.address)}"
 

@@ -7,7 +7,6 @@ from functools import cached_property
 from pcietopo.errors import UsageError
 from pcietopo.hardware.chips import NVSWITCH
 from pcietopo.hardware.classes import is_nic
-from pcietopo.hardware.gpu_models import find_model
 from pcietopo.hardware.platforms import find_platform
 from pcietopo.model.address import bus_of, parse_address, short_address
 from pcietopo.model.assumptions import Assumptions
@@ -17,7 +16,7 @@ from pcietopo.model.snapshot import NvLink, PeerAccess, Snapshot
 from pcietopo.topology import gpus
 from pcietopo.topology.facts import apply_assumptions, join_driver_facts
 from pcietopo.topology.host import Sockets, is_guest
-from pcietopo.topology.links import PhysicalLink
+from pcietopo.topology.links import PhysicalLink, narrowest_link
 from pcietopo.topology.nvlink import links_by_remote
 from pcietopo.topology.paths import Endpoint, PathFinder
 from pcietopo.topology.slots import SlotNames
@@ -100,6 +99,11 @@ class Machine:
         return {(a, peer.peer): peer for a, gpu in self.driver.items() for peer in gpu.peers}
 
     @cached_property
+    def lost(self) -> set[str]:
+        """The GPUs and NICs that have fallen off the bus."""
+        return {a for a, end in (self.gpus | self.nics).items() if self.state(end) == "lost"}
+
+    @cached_property
     def first_on_bus(self) -> dict[str, Node]:
         return {bus_of(node.address): node for node in reversed(self.roots)}
 
@@ -155,7 +159,7 @@ class Machine:
 
     def host_links(self, endpoint: Endpoint) -> list[PhysicalLink] | None:
         """Every link up to the CPU; None where the way is not known."""
-        model = find_model(endpoint.node.device)
+        model = endpoint.model
         if self.virtual or endpoint.node.root_bus is None or (model and model.own_cpu_link):
             return None
         return endpoint.links
@@ -193,14 +197,3 @@ class Machine:
             riser=riser,
             host_ceiling_gbs=narrowest.ceiling_gbs if narrowest else None,
         )
-
-
-def narrowest_link(links: list[PhysicalLink] | None) -> PhysicalLink | None:
-    """None if any link is unread, since that one could be the narrowest.
-
-    An unknown DMI is passed over: no chipset gives one port more than its uplink carries.
-    """
-    counted = [link for link in links or () if link.ceiling_gbs or link.medium != "dmi"]
-    if not counted or any(link.ceiling_gbs is None for link in counted):
-        return None
-    return min(counted, key=lambda link: link.ceiling_gbs or 0)

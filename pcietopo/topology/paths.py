@@ -4,8 +4,15 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from pcietopo.hardware.chips import is_broadcom_inner_level
-from pcietopo.hardware.ids import ATI, INTEL
-from pcietopo.topology.links import PhysicalLink, dmi_link, link_above
+from pcietopo.hardware.gpu_models import (
+    Model,
+    NvidiaChip,
+    find_model,
+    find_nvidia_chip,
+    stock_driver_refuses_p2p,
+)
+from pcietopo.hardware.ids import ATI, INTEL, NVIDIA
+from pcietopo.topology.links import PhysicalLink, dmi_link, link_above, narrowest_link
 from pcietopo.topology.tree import Node
 
 # Where Intel has kept chipset ports since 2008; the CPU's own are at lower numbers.
@@ -24,9 +31,34 @@ class Endpoint:
     """The links above the slot link, nearest first."""
     via: list[str]
 
-    @property
-    def address(self) -> str:
-        return self.node.address
+    def __post_init__(self) -> None:
+        self.address = self.node.address
+
+    @cached_property
+    def model(self) -> Model | None:
+        return find_model(self.node.device)
+
+    @cached_property
+    def nvidia_chip(self) -> NvidiaChip | None:
+        return find_nvidia_chip(self.node.device)
+
+    @cached_property
+    def refuses_p2p(self) -> bool:
+        """Whether NVIDIA's stock driver gives this model no peer access over PCIe."""
+        device = self.node.device
+        return device.vendor_id == NVIDIA and bool(stock_driver_refuses_p2p(device))
+
+    @cached_property
+    def narrowest(self) -> PhysicalLink | None:
+        return narrowest_link(self.links)
+
+    @cached_property
+    def slowed_uplinks(self) -> list[PhysicalLink]:
+        return [k for k in self.uplinks if k.gen and k.best_gen and k.gen < k.best_gen]
+
+    @cached_property
+    def top_switch(self) -> Node | None:
+        return next((n for n in self.head.chain[:0:-1] if n.role == "upstream"), None)
 
     @cached_property
     def links(self) -> list[PhysicalLink]:

@@ -18,6 +18,10 @@ Role = Literal["root-port", "upstream", "downstream", "pci-bridge", "vmd", "endp
 MOST_DEPTH = 64
 
 
+class LoopError(InputError):
+    """The bridges form no tree. Whoever knows the file adds its name."""
+
+
 @dataclass(eq=False)
 class Node:
     """One PCI function in its place."""
@@ -28,11 +32,10 @@ class Node:
     parent: "Node | None" = field(default=None, repr=False)
     children: list["Node"] = field(default_factory=list, repr=False)
 
-    @property
-    def address(self) -> str:
-        return self.device.address
+    def __post_init__(self) -> None:
+        self.address = self.device.address
 
-    @property
+    @cached_property
     def short(self) -> str:
         return short_address(self.device.address)
 
@@ -86,7 +89,7 @@ def build_tree(devices: Iterable[Device]) -> dict[str, Node]:
             unreached.discard(node.address)
         level = [child for node in level for child in node.children]
     if unreached:
-        raise InputError(
+        raise LoopError(
             f"the bridges above {min(unreached)} form a loop or are over {MOST_DEPTH} deep, so "
             "the input is damaged. Make it again."
         )

@@ -14,7 +14,8 @@ from pcietopo.model.address import short_address
 from pcietopo.model.measurement import Fault, NamedGpu
 from pcietopo.model.snapshot import DriverGpu, cpu_numbers
 from pcietopo.sources.live import PASSTHROUGH_DRIVERS, is_of_this_machine
-from pcietopo.topology.machine import Machine, narrowest_link
+from pcietopo.topology.links import narrowest_link
+from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
 
 _LARGEST_BUFFER = 64 << 20

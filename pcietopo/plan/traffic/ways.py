@@ -8,8 +8,8 @@ from pcietopo.model.results import Route
 from pcietopo.rules.case import Case
 from pcietopo.rules.fabric import Fabric, links_to_switches
 from pcietopo.rules.routing import Routing
-from pcietopo.topology.links import PhysicalLink
-from pcietopo.topology.machine import Machine, narrowest_link
+from pcietopo.topology.links import PhysicalLink, narrowest_link
+from pcietopo.topology.machine import Machine
 from pcietopo.topology.nvlink import bond
 from pcietopo.topology.paths import Endpoint
 

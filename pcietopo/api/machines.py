@@ -1,0 +1,121 @@
+"""Getting a machine: scanned, loaded or bundled."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pcietopo.errors import InputError
+from pcietopo.model.assumptions import AssumeArgument, Assumptions
+from pcietopo.model.record import Missing
+from pcietopo.model.results import (
+    Gpu,
+)
+from pcietopo.model.snapshot import Snapshot
+from pcietopo.sources import redact as redaction
+from pcietopo.sources.inputs import read_example, read_inputs
+from pcietopo.sources.text import PathLike, display_name
+from pcietopo.topology.gaps import find_gaps
+from pcietopo.topology.machine import Machine
+from pcietopo.topology.tree import LoopError
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+
+class Topology:
+    """A machine's facts and what follows from them. ``scan``, ``load`` and ``example`` make one.
+
+    To try a what-if without reading again: ``Topology(topo.snapshot, assume={"acs": "off"})``.
+    ``expect`` is a rig file, whose labels and risers then show in every answer.
+    """
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        *,
+        assume: AssumeArgument | None = None,
+        expect: PathLike | None = None,
+    ) -> None:
+        rig = None
+        if expect is not None:
+            from pcietopo.sources.rig_file import read_rig
+
+            rig = read_rig(expect)
+        self._machine = Machine(snapshot, Assumptions.parse(assume), rig)
+        self._folder: Path | None = None
+        """The sysfs tree that it was read from, for ``watch``."""
+
+    def __repr__(self) -> str:
+        return f"<Topology: {len(self._machine.gpus)} GPUs, {len(self._machine.nodes)} functions>"
+
+    @property
+    def snapshot(self) -> Snapshot:
+        """The facts as read, untouched by assumptions."""
+        return self._machine.snapshot
+
+    @property
+    def gpus(self) -> list[Gpu]:
+        """In PCI address order."""
+        return list(self._machine.records)
+
+    @property
+    def virtual(self) -> bool | None:
+        """Whether this is a guest; None where the input cannot tell."""
+        return self._machine.virtual
+
+    @property
+    def missing(self) -> list[Missing]:
+        """What could not be seen, and how to supply it."""
+        return find_gaps(self._machine)
+
+    @cached_property
+    def graph(self) -> "nx.Graph[str]":
+        """An undirected graph of the whole machine."""
+        from pcietopo.topology.graph import build_graph
+
+        return build_graph(self._machine)
+
+
+def scan(
+    *, assume: AssumeArgument | None = None, expect: PathLike | None = None, nvml: bool = True
+) -> Topology:
+    """Read this machine. ACS needs root; ``nvml=False`` leaves NVIDIA's driver alone."""
+    from pcietopo.sources.live import scan_live
+
+    Assumptions.parse(assume)  # Fail before the slow part.
+    return Topology(scan_live(nvml), assume=assume, expect=expect)
+
+
+def load(
+    *paths: PathLike, assume: AssumeArgument | None = None, expect: PathLike | None = None
+) -> Topology:
+    """Read and merge files, archives or folders of any known format. ``-`` is standard input."""
+    facts = read_inputs(paths)
+    try:
+        topo = Topology(facts, assume=assume, expect=expect)
+    except LoopError as error:
+        raise InputError(f"{' and '.join(map(display_name, paths))}: {error}") from error
+    if len(paths) == 1 and Path(paths[0], "sys").is_dir():
+        topo._folder = Path(paths[0])
+    return topo
+
+
+def example(
+    name: str, *, assume: AssumeArgument | None = None, expect: PathLike | None = None
+) -> Topology:
+    """A bundled, modelled machine: switch-box, mining-rig, desktop or nvlink-server."""
+    return Topology(read_example(name), assume=assume, expect=expect)
+
+
+def snapshot(topo: Topology, *, redact: bool = False) -> Snapshot:
+    """The facts, for ``to_json()``. ``redact`` replaces host name, UUIDs and serial numbers."""
+    return redaction.redact(topo.snapshot) if redact else topo.snapshot
+
+
+def envelope_of(topo: Topology) -> dict[str, Any]:
+    """The fields that every report has."""
+    return {
+        "modelled": topo.snapshot.modelled,
+        "assumptions": topo._machine.assumptions.given,
+        "missing": topo.missing,
+    }
