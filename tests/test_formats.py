@@ -13,6 +13,7 @@ from pcietopo import predict, predict_all
 from tests.support import faults, gaps, lspci, prose, run
 
 MI210 = "1002:740f"
+CARD = "VGA compatible controller: NVIDIA Corporation"
 BRIDGE_GBS = 4 * 14.0625
 
 
@@ -137,12 +138,79 @@ def test_nccls_sketch_gives_way_to_a_real_tree(load):
         ("lspci", outputs.QUERY.replace("00000000:0", "00000000:8"), "GPU at"),
         ("lspci", outputs.NVLINK.replace("RTX A6000", "A100-PCIE-40GB"), "A100"),
         ("-q", outputs.NVLINK.replace("5eed", "f00d"), "UUID"),
+        ("-q", outputs.NVLINK.replace("RTX A6000", "A100-PCIE-40GB"), "A100"),
+        ("topo -m", outputs.TOPO_M.replace("PHB", "PIX"), "GPU 0 has a peer that is PHB"),
+        ("nvlink", outputs.NVLINK.replace("5eed", "f00d"), "GPU 0 has the UUID"),
+        ("hwloc", outputs.NCCL.replace("0000:0", "0000:8"), "GPU at 03:00.0"),
+        ("nccl", outputs.QUERY.replace("00000000:05", "00000000:85"), "GPU at 05:00.0"),
+        ("hwloc", f"85:00.0 {CARD} GA102GL [RTX A6000]\n", "GPU at"),
+        ("lspci", f"00:1f.0 {CARD} GA102GL [RTX A6000]\n03:00.0 {CARD} Device 2230\n", "00:1f"),
+        ("-q", f"03:00.0 {CARD} GA104 [GeForce RTX 3070]\n", "03:00.0"),
+        ("-q", "03:00.0 PCI bridge: Acme Switch\n", "03:00.0 is a GPU"),
+        ("nccl", outputs.NCCL.replace("AuthenticAMD", "GenuineIntel"), "the CPU is"),
     ],
-    ids=["count", "layout", "model", "addresses", "name", "uuid"],
+    ids=lambda value: value[:24],
 )
 def test_another_machines_output_is_refused(load, ours, theirs, said):
     with pytest.raises(pcietopo.InputError, match=f"not the same machine.*{said}"):
         load(ours, theirs)
+
+
+def test_two_vendors_drivers_merge_only_beside_a_list_of_both(samples, saved):
+    kfd, query = saved(archive(files=outputs.kfd_files(7, 7))), saved(outputs.QUERY)
+    with pytest.raises(pcietopo.InputError, match="not the same machine"):
+        pcietopo.load(kfd, query)
+    cards = [f"0{n}:00.0 0380: {MI210}\n" for n in (1, 2)]
+    cards += [f"{address} 0300: 10de:2230\n" for address in ADDRESSES]
+    assert len(pcietopo.load(kfd, query, saved("".join(cards))).gpus) == 5
+
+
+def test_part_of_a_machine_merges_with_the_rest(samples, load):
+    in_a_container = outputs.QUERY.partition("GPU 00000000:05")[0].replace(": 3\n", ": 2\n")
+    cut = samples["lspci"].partition("0000:05:00.0")[0]
+    for one, other in (("lspci", in_a_container), ("nccl", in_a_container), (cut, "-q")):
+        assert len(load(one, other).gpus) == 3
+    cards = load(*(f"0{n}:00.0 {CARD} Device 2230\n" for n in (3, 4)))
+    assert (len(cards.gpus), "are of one machine" in gaps(cards)) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "other"),
+    [
+        ("topo -m", outputs.TOPO_M.replace("PHB", "PIX")),
+        ("topo -m", "\tGPU0\tGPU1\nGPU0\t X \tNV4\nGPU1\tNV4\t X \n"),
+        ("nvlink", outputs.NVLINK.replace("5eed", "f00d")),
+        ("-q", outputs.QUERY.replace("5eed", "f00d")),
+        ("-q", outputs.QUERY.replace("00000000:0", "00000000:8")),
+    ],
+    ids=["labels", "count", "nvlink", "uuids", "addresses"],
+)
+def test_a_post_that_compares_two_machines_is_refused(samples, load, name, other):
+    with pytest.raises(pcietopo.InputError, match="mixes two machines"):
+        load(f"{samples[name]}\nAnd on the other box:\n{other}")
+
+
+def test_of_two_matrices_that_differ_the_first_is_used_and_the_output_says_so(load):
+    unbridged = outputs.TOPO_M.replace("NV4", "PIX")
+    for topo in (load(outputs.TOPO_M + unbridged), load("topo -m", unbridged)):
+        assert (predict(topo, 0, 1).route, "the first was used" in gaps(topo)) == ("nvlink", True)
+        assert "no address" not in gaps(topo)
+
+
+@pytest.mark.parametrize("form", ["$ nvidia-smi topo -mp\n{}", "{}  PIX  = One bridge\n\n"])
+def test_the_matrix_without_nvlink_does_not_deny_nvlink(load, form):
+    pcie_only = form.format(outputs.TOPO_M.replace("NV4", "PIX"))
+    assert predict(load("lspci", "nvlink", pcie_only), 0, 1).route == "nvlink"
+    assert predict(load(pcie_only + "\n" + outputs.TOPO_M), 0, 1).route == "nvlink"
+
+
+def test_a_matrix_with_more_rows_than_columns_says_so(load):
+    assert "some rows" in gaps(load(outputs.TOPO_M.replace("GPU1\tGPU2", "GPU1\nGPU2")))
+
+
+@pytest.mark.parametrize("name", ["hwloc", "nccl"])
+def test_nvlinks_that_were_read_are_not_asked_for(load, name):
+    assert "NVLink" not in gaps(load(name))
 
 
 def test_a_tree_filtered_by_grep_lists_its_gpus_and_places_none(samples, load):

@@ -129,7 +129,7 @@ def test_a_tree_and_the_gpus_own_listing_merge(mixed, saved):
 
 def test_inputs_from_two_machines_are_refused(mixed, tree, saved):
     other = saved(lspci(tree(root_port(gpu()), cpu=SKYLAKE), "-nn"))
-    with pytest.raises(pcietopo.InputError, match=r"not the same machine.*GPU at 05:00\.0"):
+    with pytest.raises(pcietopo.InputError, match=r"not the same machine.*00:00\.0 has the device"):
         pcietopo.load(mixed, other)
 
 

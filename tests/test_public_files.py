@@ -95,3 +95,19 @@ def test_a_forum_posts_pieces_merge():
     pieces = ["lspci-tv-grep", "smi-q", "topo-m", "topo-p2p-r"]
     topo = pcietopo.load(*(shared(f"measurements/a30x9.{piece}.txt") for piece in pieces))
     assert len(topo.gpus) == 9
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("hwloc/aws-g5*", "hwloc/aws-p4d*"),
+        ("hwloc/dell-xe8640*", "kfd/mi300-cpx*"),
+        ("nccl/2x-rtx4090*", "nccl/rccl-16gcd*"),
+        ("lspci/mining/b75*.mm.txt", "lspci/mining/btc-s37-7x*.mm.txt"),
+        ("lspci/laptop-coffeelake*", "nvidia-smi/8x-rtx4090*"),
+        ("bug-report/gigabyte*", "sysfs/skylake*"),
+    ],
+)
+def test_two_machines_are_refused(one, other):
+    with pytest.raises(pcietopo.InputError, match="not the same machine"):
+        load(one, other)

@@ -70,17 +70,18 @@ def read_example(name: str) -> Snapshot:
 def _read_one(path: PathLike) -> list[Reading]:
     name = display_name(path)
     if os.fspath(path) != "-" and os.path.isdir(path):
-        return _read_tree(FileTree(Path(path)), name)
+        return _read_tree(FileTree(Path(path)), name, is_whole=True)
     data = read_bytes(path)
     if is_archive(data):
         archive = ArchiveTree(data, name)
         cut = Missing(what=f"the end of {name}: it is cut short", remedy="copy it again")
         gaps = [Reading(name, Snapshot(missing=(cut,)))] if archive.is_cut_short else []
-        return _read_tree(archive, name) + gaps
+        return _read_tree(archive, name, is_whole=not gaps) + gaps
     text = decode(data, name)
     del data
     if looks_like_json(text):
-        return [Reading(name, parse_snapshot(text, name), _STORED)]
+        stored = parse_snapshot(text, name)
+        return [Reading(name, stored, _STORED, lists_all=stored.taken_at is not None)]
     if readings := read_formats(text, name):
         return readings
     raise InputError(
@@ -89,7 +90,7 @@ def _read_one(path: PathLike) -> list[Reading]:
     )
 
 
-def _read_tree(files: FileTree, name: str) -> list[Reading]:
+def _read_tree(files: FileTree, name: str, is_whole: bool) -> list[Reading]:
     def is_top() -> bool:
         return any(map(files.exists, ("sys", "sos_commands", *kfd.FOLDERS)))
 
@@ -104,7 +105,7 @@ def _read_tree(files: FileTree, name: str) -> list[Reading]:
             f"{name}: no sys/ in it. Give the folder or archive that holds sys/ and proc/."
         )
     refuse_over(len(files.entries(DEVICES)), MOST_FUNCTIONS, "PCI functions", name)
-    readings = [Reading(name, read_sysfs(files))]
+    readings = [Reading(name, read_sysfs(files), lists_all=is_whole)]
     for plugin in files.entries("sos_commands"):
         for command in filter(_SOS_OUTPUT.match, files.entries(f"sos_commands/{plugin}")):
             output = files.text(f"sos_commands/{plugin}/{command}") or ""

@@ -1,49 +1,49 @@
-"""Fitting inputs to each other before they merge, and refusing those of another machine."""
+"""Fitting inputs to each other before they merge: NCCL's sketches, and numbered GPUs."""
 
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 
-from pcietopo.hardware.classes import is_gpu
-from pcietopo.hardware.gpu_models import find_nvidia_chip, is_other_model
+from pcietopo.hardware.gpu_models import find_nvidia_chip
 from pcietopo.hardware.ids import NVIDIA
 from pcietopo.model.address import address_order, is_placeholder, short_address
 from pcietopo.model.device import Device, LinkEnd
 from pcietopo.model.record import Missing
 from pcietopo.model.snapshot import DriverGpu, Snapshot
 from pcietopo.sources.bus_numbers import place_by_bus_numbers
+from pcietopo.sources.formats.nvidia_smi.topo import are_wired_apart
 from pcietopo.sources.live import PASSTHROUGH_DRIVERS
-from pcietopo.sources.merge import Reading, different_machines, merge
+from pcietopo.sources.merge import Reading, different_machines, merge, place_name
+from pcietopo.sources.strangers import Objection, gpus_of, model_objections, refuse_strangers
 
 
 def join(readings: Sequence[Reading]) -> Snapshot:
     numbered = [one for one in readings if _is_numbered(one.snapshot)]
-    addressed = _without_sketches([one for one in readings if not _is_numbered(one.snapshot)])
-    for one, other in combinations(addressed, 2):
-        _refuse_strangers(one, other)
+    addressed = [one for one in readings if not _is_numbered(one.snapshot)]
+    doubts = Reading("", Snapshot(missing=tuple(refuse_strangers(addressed))))
+    addressed = [*_without_sketches(addressed), doubts]
     known = merge(addressed)
-    if _gpus(known):
-        return merge(
-            [*addressed, *(_with_addresses(one, known, addressed[0].name) for one in numbered)]
-        )
+    if not numbered:
+        return known
+    if gpus_of(known):
+        source = next(one.name for one in addressed if gpus_of(one.snapshot))
+        return merge([*addressed, *(_with_addresses(one, known, source) for one in numbered)])
     for one, other in combinations(numbered, 2):
         counts = [len(reading.snapshot.driver_gpus) for reading in (one, other)]
         if one.name != other.name and counts[0] != counts[1]:
             raise different_machines(
                 one.name, other.name, f"there are {counts[0]} GPUs", str(counts[1])
             )
-    if numbered and (full := next((one for one in addressed if one.snapshot.devices), None)):
-        raise different_machines(full.name, numbered[0].name, "there is no GPU", "some")
+        for objection in _objections(other.snapshot.driver_gpus, one.snapshot):
+            raise different_machines(one.name, other.name, *objection)
+    # Bridges alone, as when grep keeps the ACS lines, do not deny that there are GPUs.
+    for one in addressed:
+        if not all(device.is_bridge for device in one.snapshot.devices):
+            raise different_machines(one.name, numbered[0].name, "there is no GPU", "some")
     return merge([*addressed, *map(_self_addressed, numbered)])
 
 
 def _is_numbered(snapshot: Snapshot) -> bool:
     return any(is_placeholder(gpu.address) for gpu in snapshot.driver_gpus)
-
-
-def _gpus(snapshot: Snapshot) -> dict[str, str | None]:
-    """Their vendors, by address."""
-    found = {gpu.address: gpu.vendor_id for gpu in snapshot.driver_gpus}
-    return found | {d.address: d.vendor_id for d in snapshot.devices if is_gpu(d)}
 
 
 def _without_sketches(readings: list[Reading]) -> list[Reading]:
@@ -61,27 +61,6 @@ def _without_sketches(readings: list[Reading]) -> list[Reading]:
         cards = tuple(d.model_copy(update=loose) for d in one.snapshot.devices if not d.is_bridge)
         flattened.append(one._replace(snapshot=one.snapshot.model_copy(update={"devices": cards})))
     return [*others, *kept, *flattened]
-
-
-def _refuse_strangers(one: Reading, other: Reading) -> None:
-    """Merging refuses two devices at one address. This is for inputs that have none in common."""
-    if one.name == other.name:
-        return
-    hosts = [reading.snapshot.host.hostname for reading in (one, other)]
-    names = [host.partition(".")[0] for host in hosts if host and host != "redacted"]
-    if len(set(names)) > 1:
-        raise different_machines(one.name, other.name, f"the host is {names[0]}", names[1])
-    ours, theirs = _gpus(one.snapshot), _gpus(other.snapshot)
-    for whole, found, lacking in ((one, ours, theirs), (other, theirs, ours)):
-        # A listing that starts at the root's first function was not filtered down to one card.
-        addresses = {device.address for device in whole.snapshot.devices}
-        lists_all = "0000:00:00.0" in addresses and len(addresses) > 1
-        vendors = {gpu.vendor_id for gpu in whole.snapshot.driver_gpus if gpu.index is not None}
-        due = [a for a, vendor in lacking.items() if lists_all or vendor in vendors]
-        if due and not (addresses | found.keys()) & lacking.keys():
-            place = short_address(due[0])
-            first = f"there is {'no' if whole is one else 'a'} GPU at {place}"
-            raise different_machines(one.name, other.name, first, "one" if whole is one else "none")
 
 
 def _self_addressed(reading: Reading) -> Reading:
@@ -103,12 +82,12 @@ def _self_addressed(reading: Reading) -> Reading:
 
 def _with_addresses(reading: Reading, known: Snapshot, known_name: str) -> Reading:
     """By UUID, else by the driver's number. nvidia-smi numbers GPUs in PCI address order."""
-    listed, devices = reading.snapshot.driver_gpus, {d.address: d for d in known.devices}
+    listed = reading.snapshot.driver_gpus
     drivers = {gpu.address: gpu for gpu in known.driver_gpus if gpu.vendor_id == NVIDIA}
     candidates = [
         address
-        for address, vendor in sorted(_gpus(known).items(), key=lambda item: address_order(item[0]))
-        if vendor == NVIDIA and (address not in devices or _is_driven(devices[address]))
+        for address, gpu in sorted(gpus_of(known).items(), key=lambda item: address_order(item[0]))
+        if gpu.vendor_id == NVIDIA and _is_driven(gpu)
     ]
     by_uuid = {gpu.uuid: address for address, gpu in drivers.items() if gpu.uuid}
     by_index: dict[int | None, str] = {
@@ -149,27 +128,25 @@ def _moved(gpu: DriverGpu, places: dict[str, str]) -> DriverGpu:
     return gpu.model_copy(update={"address": places[gpu.address], "peers": peers, "nvlinks": links})
 
 
-def _objections(gpus: Sequence[DriverGpu], known: Snapshot) -> Iterator[tuple[str, str]]:
+def _objections(gpus: Sequence[DriverGpu], known: Snapshot) -> Iterator[Objection]:
     """What the known machine says, and what nvidia-smi says instead."""
     devices = {device.address: device for device in place_by_bus_numbers(known.devices)}
     tops = {gpu.address: _root_port(gpu.address, devices) for gpu in gpus}
-    for gpu in (gpu for gpu in gpus if gpu.address in devices):
-        device, short = devices[gpu.address], short_address(gpu.address)
-        if (
-            gpu.name
-            and device.name
-            and "[" in device.name
-            and is_other_model(device.name, gpu.name)
-        ):
-            yield f"{short} is a {device.name}", f"a {gpu.name}"
-        chip = find_nvidia_chip(device)
+    cards, drivers = gpus_of(known), {gpu.address: gpu for gpu in known.driver_gpus}
+    for gpu in (gpu for gpu in gpus if gpu.address in cards):
+        yield from model_objections(cards[gpu.address], gpu.name)
+        chip, place = find_nvidia_chip(cards[gpu.address]), place_name(gpu)
+        earlier = drivers[gpu.address].peers if gpu.address in drivers else ()
+        labels = {peer.peer: peer.smi_label for peer in earlier}
         for peer in (peer for peer in gpu.peers if peer.smi_label):
             label, ends = peer.smi_label or "", (tops[gpu.address], tops.get(peer.peer))
-            pair = f"{short} and {short_address(peer.peer)}"
             if label.startswith("NV") and chip and not chip.nvlink_gbs:
-                yield f"{short} has no NVLink", label
+                yield f"{place} has no NVLink", label
             if all(ends) and label in (("NODE", "SYS") if ends[0] == ends[1] else ("PIX", "PXB")):
-                yield f"{pair} share {'a' if ends[0] == ends[1] else 'no'} switch", f"are {label}"
+                share = "a" if ends[0] == ends[1] else "no"
+                yield f"{place} and {short_address(peer.peer)} share {share} switch", f"are {label}"
+            if are_wired_apart(labels.get(peer.peer), label):
+                yield f"{place} has a peer that is {labels[peer.peer]}", label
 
 
 def _root_port(address: str, devices: dict[str, Device]) -> str | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from pcietopo.errors import InputError
-from pcietopo.model.address import address_order, short_address
+from pcietopo.model.address import address_order, is_placeholder, short_address
 from pcietopo.model.device import Device, LinkEnd
 from pcietopo.model.record import Missing, Record
 from pcietopo.model.snapshot import Cpu, DriverGpu, Host, NvLink, Snapshot
@@ -30,6 +30,15 @@ class Reading(NamedTuple):
     name: str
     snapshot: Snapshot
     rank: int = 0
+    lists_all: bool = False
+    """Whether a GPU that it lacks is one that the machine lacks."""
+
+
+def place_name(record: Device | DriverGpu) -> str:
+    """Its address, or nvidia-smi's number where it has none."""
+    if isinstance(record, DriverGpu) and is_placeholder(record.address):
+        return f"GPU {record.index}"
+    return short_address(record.address)
 
 
 def fill_in(record: R, other: R) -> R:
@@ -58,10 +67,10 @@ def merge(readings: Sequence[Reading]) -> Snapshot:
             if earlier_name != name or type(earlier) is type(record):
                 _refuse_other_machine(earlier, earlier_name, record, name)
             for fact in _disputed(earlier, record, in_one_file=earlier_name == name):
-                disputes[fact, earlier_name, name].append(short_address(record.address))
+                disputes[fact, earlier_name, name].append(place_name(record))
         seen[record.address].append((name, record))
 
-    for name, snapshot, _ in sorted(readings, key=lambda reading: reading.rank):
+    for name, snapshot, *_ in sorted(readings, key=lambda reading: reading.rank):
         merged = fill_in(merged, snapshot)
         for device in snapshot.devices:
             compare(name, device)
@@ -109,11 +118,14 @@ def _disputed(
     facts: dict[str, tuple[object, object]] = {}
     if not in_one_file:
         facts["link width"] = ours.link.width, theirs.link.width
+        facts["NUMA node"] = ours.numa_node, theirs.numa_node
     if isinstance(ours, Device) and isinstance(theirs, Device):
         facts["ACS settings"] = ours.acs and ours.acs.control, theirs.acs and theirs.acs.control
         facts["IOMMU mode"] = ours.iommu, theirs.iommu
         facts["NUMA node"] = ours.numa_node, theirs.numa_node
     if isinstance(ours, DriverGpu) and isinstance(theirs, DriverGpu):
+        if _labels_differ(ours, theirs):
+            yield "nvidia-smi labels"
         ends = ours.nvlinks, theirs.nvlinks
         one, other = (None if links is None else sum(k.active for k in links) for links in ends)
         facts["NVLinks"] = one, other
@@ -124,6 +136,11 @@ def _disputed(
         ):
             yield "peer access"
     yield from (fact for fact, (a, b) in facts.items() if None not in (a, b) and a != b)
+
+
+def _labels_differ(ours: DriverGpu, theirs: DriverGpu) -> bool:
+    labels = {peer.peer: peer.smi_label for peer in theirs.peers if peer.smi_label}
+    return any(labels.get(p.peer, p.smi_label) != p.smi_label for p in ours.peers if p.smi_label)
 
 
 def _dispute(fact: str, winner: str, loser: str, places: list[str]) -> Missing:
@@ -141,12 +158,14 @@ def _dispute(fact: str, winner: str, loser: str, places: list[str]) -> Missing:
     )
 
 
-def _refuse_other_machine(ours: Record, our_name: str, theirs: Record, their_name: str) -> None:
+def _refuse_other_machine(
+    ours: Device | DriverGpu, our_name: str, theirs: Device | DriverGpu, their_name: str
+) -> None:
     for field, phrase in _MUST_AGREE.items():
         one, other = getattr(ours, field, None), getattr(theirs, field, None)
         if one is not None and other is not None and one != other:
-            address = getattr(ours, "address", "")
-            raise different_machines(our_name, their_name, f"{address} {phrase} {one}", str(other))
+            said = f"{place_name(ours)} {phrase} {one}"
+            raise different_machines(our_name, their_name, said, str(other))
 
 
 def different_machines(our_name: str, their_name: str, ours: str, theirs: str) -> InputError:

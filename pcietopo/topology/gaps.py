@@ -69,7 +69,7 @@ def _whole_tree(machine: Machine) -> Iterator[Missing]:
         )
     if any(map(is_placeholder, machine.gpus)):
         yield Missing(
-            what="the GPUs' addresses: those that start with fff are placeholders",
+            what="the GPUs' addresses, for which JSON has placeholders",
             remedy="add the output of `nvidia-smi -q` with --from",
         )
     if any(is_placeholder(device.address) for device in snapshot.devices):
@@ -171,15 +171,19 @@ def _iommu(machine: Machine) -> Iterator[Missing]:
         )
 
 
-def _answered(machine: Machine, address: str) -> bool:
+def _fabric_is_read(machine: Machine, address: str) -> bool:
     gpu, links = machine.driver.get(address), machine.nvlinks.get(address)
+    traced = links is not None and UNTRACED not in links
+    return traced or any(p.smi_label or p.xgmi is not None for p in (gpu.peers if gpu else ()))
+
+
+def _answered(machine: Machine, address: str) -> bool:
+    gpu = machine.driver.get(address)
     if gpu is None or gpu.lost:
         return gpu is not None
-    traced = links is not None and UNTRACED not in links
-    has_fabric = traced or any(peer.smi_label or peer.xgmi is not None for peer in gpu.peers)
     on_fabric = [peer.xgmi or (peer.smi_label or "").startswith("NV") for peer in gpu.peers]
     has_permission = any(peer.write for peer in gpu.peers) or (bool(on_fabric) and all(on_fabric))
-    return has_fabric and has_permission
+    return _fabric_is_read(machine, address) and has_permission
 
 
 def _driver(machine: Machine) -> Iterator[Missing]:
@@ -188,17 +192,19 @@ def _driver(machine: Machine) -> Iterator[Missing]:
     silent = [gpu.node.device for a, gpu in machine.gpus.items() if not _answered(machine, a)]
     if len(machine.gpus) < 2 or machine.assumptions.choice("p2p"):
         return
-    if not explained and any(device.vendor_id == NVIDIA for device in silent):
-        labelled = any(answer.smi_label for answer in machine.answers.values())
+    if not explained and (nvidia := [d for d in silent if d.vendor_id == NVIDIA]):
+        is_read = all(_fabric_is_read(machine, device.address) for device in nvidia)
         commands = (
-            "`nvidia-smi topo -p2p w`" if labelled else "`nvidia-smi topo -m` and `topo -p2p w`"
+            "`nvidia-smi topo -p2p w`" if is_read else "`nvidia-smi topo -m` and `topo -p2p w`"
         )
         yield Missing(
-            what=DRIVER_GAP if labelled else f"{DRIVER_GAP} and NVLink",
+            what=DRIVER_GAP if is_read else f"{DRIVER_GAP} and NVLink",
             remedy=f"add {commands}, or give --assume p2p=on or off",
         )
-    if any(device.vendor_id != NVIDIA for device in silent):
+    if others := [device for device in silent if device.vendor_id != NVIDIA]:
+        is_read = all(_fabric_is_read(machine, device.address) for device in others)
         yield Missing(
-            what=f"{DRIVER_GAP} and GPU fabrics: only NVML and AMD's KFD are read",
+            what=f"{DRIVER_GAP}{'' if is_read else ' and GPU fabrics'}: only NVML and AMD's KFD "
+            "are read",
             remedy=f"{_SCAN_THERE} with amdgpu loaded, or give --assume p2p=on or off",
         )

@@ -19,6 +19,12 @@ class Format:
     """Takes the text and its name. Returns an empty snapshot where it finds nothing."""
     rank: int = 0
     """Where inputs disagree, the lower rank wins."""
+    lists_all: bool = False
+    """Whether a whole file has every GPU of the machine."""
+
+    def read(self, text: str, name: str) -> Reading:
+        snapshot = self.parse(text, name)
+        return Reading(name, snapshot, self.rank, self.lists_all and not snapshot.missing)
 
     def may_be_in(self, text: str) -> bool:
         return any(m in text if isinstance(m, str) else m.search(text) for m in self.marks)
@@ -31,7 +37,7 @@ FORMATS = (
     Format(("UUID",), nvidia_smi.parse_query, rank=1),
     Format(("(UUID:",), nvidia_smi.parse_nvlink, rank=1),
     Format(("GPU0",), nvidia_smi.parse_topo, rank=1),
-    Format(("<topology",), hwloc.parse, rank=2),
+    Format(("<topology",), hwloc.parse, rank=2, lists_all=True),
     Format(("<system",), nccl.parse, rank=3),
 )
 
@@ -44,5 +50,5 @@ def read_formats(text: str, name: str) -> list[Reading]:
 
 
 def _read_each(text: str, name: str) -> list[Reading]:
-    found = (Reading(name, f.parse(text, name), f.rank) for f in FORMATS if f.may_be_in(text))
+    found = (f.read(text, name) for f in FORMATS if f.may_be_in(text))
     return [reading for reading in found if reading.snapshot != Snapshot()]

@@ -8,6 +8,7 @@ from pcietopo.hardware.ids import NVIDIA
 from pcietopo.model.address import gpu_placeholder, parse_address
 from pcietopo.model.snapshot import DriverGpu, NvLink, Snapshot
 from pcietopo.sources.limits import MOST_GPUS, refuse_over
+from pcietopo.sources.merge import different_machines
 
 _LINE = re.compile(
     r"GPU (?P<gpu>\d{1,5}): (?P<name>.{1,100}?) \(UUID: (?P<uuid>[\w-]{1,60})\)"
@@ -26,7 +27,10 @@ def parse_nvlink(text: str, name: str) -> Snapshot:
         if line["gpu"]:
             index = int(line["gpu"])
             refuse_over(index + 1, MOST_GPUS, "GPUs", name)
-            gpus[index] = {"name": line["name"], "uuid": line["uuid"]}
+            first = gpus.setdefault(index, {"name": line["name"], "uuid": line["uuid"]})["uuid"]
+            if first != line["uuid"]:
+                said = f"GPU {index} has the UUID {first}"
+                raise different_machines(name, name, said, line["uuid"])
         elif index is not None:
             of_gpu = links.setdefault(index, defaultdict(dict))
             if line["link"]:

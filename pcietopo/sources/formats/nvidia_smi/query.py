@@ -11,6 +11,7 @@ from pcietopo.model.record import Missing
 from pcietopo.model.snapshot import DriverGpu, Host, Snapshot
 from pcietopo.sources.formats.xml import find_document
 from pcietopo.sources.limits import MOST_GPUS, refuse_over
+from pcietopo.sources.merge import different_machines
 
 # Each fact: its heading and key in the text, and its path in the XML.
 _FACTS = {
@@ -30,6 +31,7 @@ _FACTS = {
 }
 _BY_KEY = {(heading, key.lower()): fact for fact, (heading, key, _) in _FACTS.items()}
 _GPU_LINE = re.compile(r"GPU[ \t]+([0-9A-Fa-f]{4,8}:[0-9A-Fa-f]{2}:[0-9A-Fa-f]{2}\.[0-7])[ \t]*\n")
+_UUID = re.compile(r"GPU UUID[ \t]+: (GPU-[0-9a-f-]{36})")
 _LONGEST_ENTRY = 100_000
 
 Facts = Mapping[str, str | None]
@@ -41,8 +43,12 @@ def parse_query(text: str, name: str) -> Snapshot:
     listed: dict[str, Facts] = {}
     for start, following in zip(starts, [*starts[1:], None], strict=False):
         end = min(following.start() if following else len(text), start.end() + _LONGEST_ENTRY)
-        if start[1] not in listed and (facts := _entry(text[start.end() : end])):
-            listed[start[1]] = facts
+        if start[1] not in listed:
+            listed |= {start[1]: facts} if (facts := _entry(text[start.end() : end])) else {}
+        elif found := _UUID.search(text, start.end(), end):
+            first = listed[start[1]].get("uuid") or ""
+            if first.startswith("GPU-") and first != found[1]:
+                raise different_machines(name, name, f"{start[1]} has the UUID {first}", found[1])
     header = {
         key: re.search(rf"{key}\s+: (\S+)\s", text) for key in ("Attached GPUs", "Driver Version")
     }
@@ -86,6 +92,8 @@ def parse_query_xml(text: str, name: str) -> Snapshot:
 def _snapshot(
     listed: dict[str, Facts], attached: str | None, version: str | None, name: str
 ) -> Snapshot:
+    if re.fullmatch("[0-9]{1,4}", attached or "") and len(listed) > int(attached or ""):
+        raise different_machines(name, name, f"there are {attached} GPUs", str(len(listed)))
     # With -i it lists only some, and their order is then not their numbers.
     is_whole = attached == str(len(listed))
     gpus = tuple(

@@ -9,12 +9,11 @@ from pcietopo.hardware.ids import NVIDIA
 from pcietopo.model.address import gpu_placeholder
 from pcietopo.model.record import Missing
 from pcietopo.model.snapshot import DriverGpu, PeerAccess, Snapshot
-from pcietopo.sources.limits import MOST_GPUS, refuse_over
+from pcietopo.sources.formats.nvidia_smi.matrices import Table, find_tables
+from pcietopo.sources.merge import different_machines
 
-_ROW = re.compile(r"GPU(\d{1,5})[ \t]+((?:X|OK|[A-Z]{1,4}\d{0,2})\b(?<!GPU\d)(?<!GPU\d\d).*)")
-_HEADER = re.compile(r"GPU0(?:[ \t]+GPU\d+)*(?=[ \t]+(?:NIC|mlx|CPU)|[ \t]*\n)")
-_COMMAND = re.compile(r"topo +--?p2p(?:status)? +([rwnap])\b")
 _LABEL = re.compile("PIX|PXB|PHB|NODE|SYS|SOC|NV[1-9][0-9]?")
+_SHARES_SWITCH = {"PIX": True, "PXB": True, "NODE": False, "SYS": False, "PHB": False}
 _STATUS = {
     "OK": "ok",
     "CNS": "chipset",
@@ -28,35 +27,34 @@ _CAPABILITIES = {"r": "read", "w": "write", "n": "nvlink", "p": "write"}
 Cells = defaultdict[tuple[int, int], dict[str, Any]]
 
 
+def are_wired_apart(one: str | None, other: str | None) -> bool:
+    """Drivers differ on the labels above a switch, but not on whether there is one."""
+    return {_SHARES_SWITCH.get(label or "") for label in (one, other)} == {True, False}
+
+
 def parse_topo(text: str, name: str) -> Snapshot:
     cells: Cells = defaultdict(dict)
-    gpus: defaultdict[int, dict[str, Any]] = defaultdict(dict)
-    gaps = []
-    for count, capability, rows in _tables(text):
-        refuse_over(count, MOST_GPUS, "GPUs", name)
-        for index in range(count):
-            gpus[index] |= _affinity(rows.get(index, [])[count:])
-        if len(rows) < count:
-            gaps.append(
-                Missing(what=f"some rows of nvidia-smi's matrix in {name}", remedy="give it whole")
-            )
-        words = {
-            (a, b): word for a, row in rows.items() for b, word in enumerate(row[:count]) if a != b
-        }
-        for (src, dst), word in words.items():
-            if _LABEL.fullmatch(word):
-                label = {"smi_label": word.replace("SOC", "SYS")}
-                for way in ((src, dst), (dst, src)):
-                    cells[way] |= label
-            else:
-                cells[src, dst] |= _access(word, capability)
-        if capability is None and "NS" in words.values():
-            gaps.append(
-                Missing(
-                    what=f"what NS means in {name}: `topo -p2p` does not say what it was asked",
-                    remedy="keep the command line, `nvidia-smi topo -p2p w`, above its output",
+    gpus: dict[int, dict[str, Any]] = {}
+    gaps: list[Missing] = []
+    for table in find_tables(text, name):
+        if gpus and len(gpus) != table.count:
+            raise different_machines(name, name, f"there are {len(gpus)} GPUs", str(table.count))
+        for index in range(table.count):
+            affinity = _affinity(table.rows.get(index, [])[table.count :])
+            gpus[index] = affinity | gpus.get(index, {})
+        gaps += _gaps(table, name)
+        for (src, dst), fact, value in _facts(table):
+            first = cells[src, dst].setdefault(fact, value)
+            if are_wired_apart(first, value):
+                raise different_machines(name, name, f"GPUs {src} and {dst} are {first}", value)
+            if first != value:
+                gaps.append(
+                    Missing(
+                        what=f"which of nvidia-smi's matrices in {name} is in force: they differ, "
+                        "and the first was used",
+                        remedy="give the later one alone",
+                    )
                 )
-            )
     peers = defaultdict(list)
     for (src, dst), facts in sorted(cells.items()):
         # CUDA gives peer access only where reads work too.
@@ -68,36 +66,35 @@ def parse_topo(text: str, name: str) -> Snapshot:
         )
         for n, more in gpus.items()
     )
-    return Snapshot(driver_gpus=tuple(found), missing=tuple(gaps))
+    return Snapshot(driver_gpus=tuple(found), missing=tuple(dict.fromkeys(gaps)))
 
 
-def _tables(text: str) -> Iterator[tuple[int, str | None, dict[int, list[str]]]]:
-    """The number of GPUs, the capability that the command above it asked for, and whole rows."""
-    headers = [h for h in _HEADER.finditer(text) if not text[: h.start()][-1:].isalnum()][:100]
-    start = 0
-    for header, following in zip(headers, [*headers[1:], None], strict=False):
-        count = len(header[0].split())
-        asked = _COMMAND.findall(text, max(start, header.start() - 300), header.start())
-        rows: dict[int, list[str]] = {}
-        body = text[header.end() : following.start() if following else header.end() + (8 << 20)]
-        for line in body.split("\n", 2 * count + 2)[1 : 2 * count + 2]:
-            row = _ROW.fullmatch(line.strip())
-            words = row[2].split() if row else []
-            # Cut inside its last cell, NV18 would read as NV1.
-            is_cut = len(words) == count and words[-1].startswith("NV") and text.endswith(line)
-            if (
-                row
-                and len(words) >= count > int(row[1])
-                and words[int(row[1])] == "X"
-                and not is_cut
-            ):
-                rows.setdefault(
-                    int(row[1]),
-                    words if not text.endswith(line) or len(words) == count else words[:-1],
-                )
-        start = header.end()
-        if rows:
-            yield count, asked[-1] if asked else None, rows
+def _facts(table: Table) -> Iterator[tuple[tuple[int, int], str, str]]:
+    """A pair, a field of its ``PeerAccess``, and the value."""
+    for (src, dst), word in table.cells():
+        if not _LABEL.fullmatch(word):
+            yield from (((src, dst), *fact) for fact in _access(word, table.capability).items())
+        # Any other label would pass for the driver's word that no NVLink joins them.
+        elif not table.hides_nvlink:
+            for way in ((src, dst), (dst, src)):
+                yield way, "smi_label", word.replace("SOC", "SYS")
+
+
+def _gaps(table: Table, name: str) -> Iterator[Missing]:
+    if len(table.rows) < table.count or table.has_more_rows:
+        yield Missing(
+            what=f"some rows of nvidia-smi's matrix in {name}", remedy="give it whole, unwrapped"
+        )
+    if table.hides_nvlink:
+        yield Missing(
+            what=f"the labels in {name}: it looks like `topo -mp`, which leaves NVLink out",
+            remedy="give the output of `nvidia-smi topo -m`",
+        )
+    if table.capability is None and any(word == "NS" for _, word in table.cells()):
+        yield Missing(
+            what=f"what NS means in {name}: `topo -p2p` does not say what it was asked",
+            remedy="keep the command line, `nvidia-smi topo -p2p w`, above its output",
+        )
 
 
 def _affinity(words: list[str]) -> dict[str, Any]:

@@ -1,0 +1,69 @@
+"""Finding the matrices of ``nvidia-smi topo`` in a text, and their whole rows."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from pcietopo.sources.limits import MOST_GPUS, refuse_over
+
+_ROW = re.compile(r"GPU(\d{1,5})[ \t]+((?:X|OK|[A-Z]{1,4}\d{0,2})\b(?<!GPU\d)(?<!GPU\d\d).*)")
+_HEADER = re.compile(
+    r"GPU0(?<![^\W_]GPU0)(?:[ \t]{1,99}GPU\d{1,5}){0,2000}(?=[ \t]{1,99}(?:NIC|mlx|CPU)|[ \t]*\n)"
+)
+_COMMAND = re.compile(r"topo +--?(?:p2p(?:status)? +([rwnap])|(mp|matrix_pci)|m|matrix)\b")
+_SHORT_LEGEND = re.compile(r"PIX +=.{0,200}\n(?!\s{0,99}NV#)")
+_MOST_TABLES = 100
+_LONGEST_TABLE = 8 << 20
+
+
+@dataclass(frozen=True)
+class Table:
+    count: int
+    """Of the GPUs in its heading."""
+    rows: dict[int, list[str]]
+    has_more_rows: bool
+    capability: str | None
+    """What the command above it asked ``-p2p`` for."""
+    hides_nvlink: bool
+
+    def cells(self) -> Iterator[tuple[tuple[int, int], str]]:
+        for src, row in self.rows.items():
+            yield from (((src, n), word) for n, word in enumerate(row[: self.count]) if n != src)
+
+
+def find_tables(text: str, name: str) -> Iterator[Table]:
+    headers = list(islice(_HEADER.finditer(text), _MOST_TABLES))
+    start = 0
+    for header, following in zip(headers, [*headers[1:], None], strict=False):
+        count = len(header[0].split())
+        refuse_over(count, MOST_GPUS, "GPUs", name)
+        commands = _COMMAND.findall(text, max(start, header.start() - 300), header.start())
+        capability, pci_only = commands[-1] if commands else ("", "")
+        start = header.end()
+        end = min(following.start() if following else len(text), start + _LONGEST_TABLE)
+        lines = text[start:end].split("\n", 2 * count + 2)[1 : 2 * count + 2]
+        found = [(row, line) for line in lines if (row := _ROW.fullmatch(line.strip()))]
+        rows: dict[int, list[str]] = {}
+        for row, line in found:
+            if words := _whole_words(row, count, may_be_cut=text.endswith(line)):
+                rows.setdefault(int(row[1]), words)
+        if rows:
+            has_more_rows = any(int(row[1]) >= count for row, _ in found)
+            # The legend of -mp stops one line short. So may that of -m, where it was cut.
+            has_nvlink = any(word[:2] == "NV" for words in rows.values() for word in words)
+            is_pci_only = pci_only or (not commands and _SHORT_LEGEND.search(text, start, end))
+            hides_nvlink = bool(is_pci_only) and not has_nvlink
+            yield Table(count, rows, has_more_rows, capability or None, hides_nvlink)
+
+
+def _whole_words(row: re.Match[str], count: int, may_be_cut: bool) -> list[str]:
+    words = row[2].split()
+    if not len(words) >= count > int(row[1]) or words[int(row[1])] != "X":
+        return []
+    if not may_be_cut:
+        return words
+    if len(words) > count:
+        return words[:-1]
+    # Cut inside its last cell, NV18 would read as NV1.
+    return [] if words[-1].startswith("NV") else words
