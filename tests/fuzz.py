@@ -1,8 +1,10 @@
 """Fuzz the readers: ``pip install atheris``, then ``python -m tests.fuzz CORPUS [FLAGS]``.
 
-CORPUS is a folder of sample files, which grows. This is not part of the test run.
+CORPUS is a folder of sample files, which grows. They are read as machines, or with ``--as=rig`` or
+``--as=benchmark`` as those. This is not part of the test run.
 """
 
+import argparse
 import contextlib
 import sys
 import tempfile
@@ -13,16 +15,27 @@ import atheris
 with atheris.instrument_imports(include=["pcietopo"]):
     import pcietopo
     import pcietopo.api
+    from pcietopo.sources.inputs import read_example
     from tests.support import use_everything
 
+EXAMPLE = pcietopo.Topology(read_example("switch-box"))
+USES = {
+    "machine": lambda path: use_everything(pcietopo.load(path)),
+    "rig": lambda path: pcietopo.check(EXAMPLE, expect=path),
+    "benchmark": lambda path: pcietopo.verify(EXAMPLE, path),
+}
 
-def read(path, data):
+
+def read(use, path, data):
     path.write_bytes(data)
     with contextlib.suppress(pcietopo.InputError):
-        use_everything(pcietopo.load(path))
+        use(path)
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--as", dest="kind", choices=USES, default="machine")
+    options, flags = parser.parse_known_args(sys.argv)
     with tempfile.TemporaryDirectory() as folder:
-        atheris.Setup(sys.argv, lambda data: read(Path(folder, "input"), data))
+        atheris.Setup(flags, lambda data: read(USES[options.kind], Path(folder, "input"), data))
         atheris.Fuzz()

@@ -101,6 +101,13 @@ def test_a_bug_report_gives_the_kernels_facts(load):
     assert ("gpu-lost", "error", [2]) in faults(topo, pcietopo.check(topo))
 
 
+@pytest.mark.parametrize("form", ["{report}{more}", "{more}{report}"])
+def test_output_around_a_bug_report_is_read(samples, load, form):
+    more = outputs.TOPO_M + "\n" * 9000
+    topo = load(form.format(report=outputs.bug_report(samples["lspci"]), more=more))
+    assert (predict(topo, 0, 1).route, "cut short" in gaps(topo)) == ("nvlink", False)
+
+
 def test_a_gpu_that_answers_again_is_not_lost(samples, load):
     topo = load(outputs.bug_report(samples["lspci"], **{"--query": outputs.QUERY}))
     assert topo.gpus[2].state != "lost"

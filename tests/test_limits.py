@@ -35,6 +35,13 @@ REFUSED = {
     "65,536 PCI functions": lambda: listing(65_537, "Ethernet controller: Intel Corporation X"),
     "1,024 GPUs": lambda: listing(1_025, CARD),
     "64": lambda: "".join(bridge(n, n + 1) for n in range(66)) + f"42:00.0 {CARD}\n",
+    "over 65,536 PCI": lambda: f"01:00.0 {CARD}\n" * 270_000,
+    "65,536 NVLinks": lambda: outputs.NVLINK + "Link 0: 25 GB/s\n" * 270_000,
+    "first 4 MiB": lambda: "a line of some log\n" * 300_000,
+    "JSON is not a snapshot": lambda: '{"a": [' + "{}, " * (2 << 20),
+    "sections": lambda: outputs.bug_report("") + f"{'_' * 44}\n" * 100_000,
+    "400,000 files": lambda: archive(files={"sys/a": "\0ustar" * 400_000}),
+    "damaged gzip": lambda: gzip.compress(outputs.NCCL.encode())[:12],
     "entities": lambda: '<!DOCTYPE a [<!ENTITY b SYSTEM "other">]><system>&b;<cpu/></system>',
     "nesting": lambda: "<system><cpu>" + "<pci>" * 5000,
     "damaged XML": lambda: outputs.NCCL.replace("</cpu>", "</pci>"),
@@ -68,6 +75,24 @@ def test_gpus_on_looping_buses_have_no_place(saved):
 def test_a_cut_archive_gives_what_it_can(sample_tree, saved):
     topo = pcietopo.load(saved(archive(sample_tree)[:-30_000]))
     assert any("cut short" in gap.what for gap in topo.missing)
+
+
+def test_a_cut_compressed_file_gives_what_it_can(samples, saved):
+    for name in ("bug report", "lspci plain"):
+        topo = pcietopo.load(saved(gzip.compress(samples[name].encode())[:-4]))
+        assert (len(topo.gpus), gaps(topo).count("cut short")) == (3, 1)
+
+
+def test_a_large_pasted_file_equals_the_clean_one(samples, saved):
+    report = outputs.bug_report(samples["lspci"], outputs.DMESG * 20_000)
+    pasted = report.replace("\n", "\r\n> ")
+    assert pcietopo.load(saved(pasted)).snapshot == pcietopo.load(saved(report)).snapshot
+
+
+@pytest.mark.parametrize(("command", "said"), [("verify", "4 MiB"), ("check --expect", "1 MiB")])
+def test_benchmark_outputs_and_rig_files_have_lower_limits(saved, command, said):
+    result = run(*command.split(), saved("# Matrix\n" * (1 << 19)), "--example", "switch-box")
+    assert (result.exit_code, f"over {said}" in result.stderr) == (2, True)
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,8 @@ from pcietopo.sources.limits import MOST_FUNCTIONS, refuse_over
 
 _MOST_MEMBERS = 400_000
 _MOST_PARTS = 100
-_ADDRESS = re.compile(ADDRESS_PATTERN)
+_FUNCTION = re.compile(f"devices/({ADDRESS_PATTERN})".encode())
+_WANTED = (b"sys/", b"sos_commands/", b"nodes/")
 
 
 def is_archive(data: bytes) -> bool:
@@ -28,13 +29,15 @@ class ArchiveTree(FileTree):
         self._files: dict[str, memoryview] = {}
         self._links: dict[str, str] = {}
         self._folders: defaultdict[str, set[str]] = defaultdict(set)
-        functions = set()
+        # tarfile is slow, so the names are counted in the raw bytes first.
+        refuse_over(data.count(b"\0ustar"), _MOST_MEMBERS, "files", name)
+        refuse_over(len(set(_FUNCTION.findall(data))), MOST_FUNCTIONS, "PCI functions", name)
+        if not any(folder in data for folder in _WANTED):
+            return
         for count, member in enumerate(self._members(data, name), start=1):
             refuse_over(count, _MOST_MEMBERS, "files", name)
             if path := _inside(member.name):
                 self._add(path, member, memoryview(data))
-                functions.update(_ADDRESS.findall(path[-16:]))
-                refuse_over(len(functions), MOST_FUNCTIONS, "PCI functions", name)
 
     def _members(self, data: bytes, name: str) -> Iterator[tarfile.TarInfo]:
         try:

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from pcietopo.errors import InputError, UsageError
 from pcietopo.hardware.classes import is_gpu
-from pcietopo.model.record import Missing
 from pcietopo.model.snapshot import Snapshot
 from pcietopo.sources import kfd
 from pcietopo.sources.archive import ArchiveTree, is_archive
@@ -21,11 +20,15 @@ from pcietopo.sources.merge import Reading
 from pcietopo.sources.names import complete_identities
 from pcietopo.sources.stored import looks_like_json, parse_snapshot
 from pcietopo.sources.sysfs import DEVICES, read_sysfs
-from pcietopo.sources.text import PathLike, decode, display_name, read_bytes
+from pcietopo.sources.text import PathLike, cut_short, decode, display_name, read_content
 
 _EXAMPLES = resources.files("pcietopo") / "examples"
 _STORED = -1
-_MAKE_ONE = "`sudo lspci -Dvvvnnxxxx > FILE` or `sudo pcietopo snapshot -o FILE`"
+_SEARCHED_BYTES = 4 << 20
+_OUR_JSON = '"pcietopo-'
+_TOOLS = "lspci, nvidia-smi, nvidia-bug-report, hwloc or NCCL"
+_SNAPSHOT = "`sudo pcietopo snapshot -o FILE`"
+_MAKE_ONE = f"`sudo lspci -Dvvvnnxxxx > FILE` or {_SNAPSHOT}"
 # sosreport copies little of sysfs, and keeps each command's output under that command's name.
 _SOS_OUTPUT = re.compile(r"lspci|dmidecode|nvidia-smi_(-q|--query|topo|nvlink)")
 
@@ -71,22 +74,50 @@ def _read_one(path: PathLike) -> list[Reading]:
     name = display_name(path)
     if os.fspath(path) != "-" and os.path.isdir(path):
         return _read_tree(FileTree(Path(path)), name, is_whole=True)
-    data = read_bytes(path)
+    data, is_cut_short = read_content(path)
     if is_archive(data):
         archive = ArchiveTree(data, name)
-        cut = Missing(what=f"the end of {name}: it is cut short", remedy="copy it again")
-        gaps = [Reading(name, Snapshot(missing=(cut,)))] if archive.is_cut_short else []
-        return _read_tree(archive, name, is_whole=not gaps) + gaps
-    text = decode(data, name)
-    del data
+        is_cut_short |= archive.is_cut_short
+        readings = _read_tree(archive, name, is_whole=not is_cut_short)
+    else:
+        _refuse_large_and_unrelated(data, name)
+        text = decode(data, name)
+        del data
+        readings = _read_text(text, name)
+    return (
+        [*readings, Reading(name, Snapshot(missing=(cut_short(name),)))]
+        if is_cut_short
+        else readings
+    )
+
+
+def _refuse_large_and_unrelated(data: bytes, name: str) -> None:
+    """Searching all of a large log for every format would take a minute."""
+    if len(data) <= _SEARCHED_BYTES:
+        return
+    # The last letter keeps a blank start from being called an empty file.
+    start = decode(data[:_SEARCHED_BYTES] + b"x", name)
+    if looks_like_json(start):
+        if not any(_OUR_JSON.encode(code) in data for code in ("ascii", "utf-16-le")):
+            raise InputError(f"{name}: this JSON is not a snapshot. Make one with {_SNAPSHOT}.")
+        # The driver's GPUs and the firmware's slots have addresses too.
+        refuse_over(data.count(b'"address"') // 2, MOST_FUNCTIONS, "PCI functions", name)
+    # The shortest start that has anything will do, since parsing it is work done twice.
+    elif not any(read_formats(start[: _SEARCHED_BYTES >> n], name) for n in (6, 3, 0)):
+        raise InputError(
+            f"{name}: its first {_SEARCHED_BYTES >> 20} MiB hold no output of {_TOOLS}. Cut it "
+            "down to the part needed."
+        )
+
+
+def _read_text(text: str, name: str) -> list[Reading]:
     if looks_like_json(text):
         stored = parse_snapshot(text, name)
         return [Reading(name, stored, _STORED, lists_all=stored.taken_at is not None)]
     if readings := read_formats(text, name):
         return readings
     raise InputError(
-        f"{name}: this is not a snapshot, nor the output of lspci, nvidia-smi, nvidia-bug-report, "
-        f"hwloc or NCCL. Make one with {_MAKE_ONE}."
+        f"{name}: this is not a snapshot, nor the output of {_TOOLS}. Make one with {_MAKE_ONE}."
     )
 
 

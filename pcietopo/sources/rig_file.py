@@ -18,6 +18,7 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
+_MOST_BYTES = 1 << 20
 _FENCED = re.compile(r"^ {0,8}(?:```|~~~)(.{0,40})\n((?s:.*?))^ {0,8}(?:```|~~~)", re.MULTILINE)
 _SHELLS = ("sh", "bash", "shell", "console")
 _TABLES: dict[str, type[Place | Uplink]] = {"gpu": Place, "uplink": Uplink}
@@ -42,7 +43,7 @@ _OTHER_WORDS = {
 
 def read_rig(path: PathLike) -> Rig:
     name = display_name(path)
-    document = _document(tidy(read_text(path)), name)
+    document = _document(tidy(read_text(path, _MOST_BYTES)), name)
     version = document.get("version")
     if isinstance(version, int) and version > RIG_VERSION:
         raise InputError(

@@ -9,9 +9,12 @@ import os
 import re
 import sys
 import zlib
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from pcietopo.errors import InputError
-from pcietopo.sources.limits import MOST_BYTES
+from pcietopo.model.record import Missing
+from pcietopo.sources.limits import MOST_BYTES, refuse_larger
 
 PathLike = str | os.PathLike[str]
 
@@ -20,6 +23,7 @@ _COMPRESSIONS = {
     "bzip2": (re.compile(rb"BZh[1-9]1AY&SY"), bz2.open),
     "xz": (re.compile(rb"\xfd7zXZ\0"), lzma.open),
 }
+_PIECE = 1 << 20
 # One emoji would make Python spend four bytes on every character.
 _LARGEST_UNICODE = 32 << 20
 # Each is undone only if its mark is there, since a pattern is slow on a large file.
@@ -39,40 +43,58 @@ def display_name(path: PathLike) -> str:
     return "standard input" if name == "-" else name
 
 
-def read_bytes(path: PathLike) -> bytes:
+def cut_short(name: str) -> Missing:
+    return Missing(what=f"the end of {name}: it is cut short", remedy="give the whole file")
+
+
+class Content(NamedTuple):
+    data: bytes
+    is_cut_short: bool
+    """Whether its compressed stream ends early."""
+
+
+def read_content(path: PathLike, most: int = MOST_BYTES) -> Content:
     """Read a file, or standard input for ``-``, and undo its compression."""
     name = display_name(path)
     try:
         if os.fspath(path) == "-":
-            data = sys.stdin.buffer.read(MOST_BYTES + 1)
+            data = sys.stdin.buffer.read(most + 1)
         else:
             with open(path, "rb") as file:
-                data = file.read(MOST_BYTES + 1)
+                data = file.read(most + 1)
     except OSError as error:
         raise InputError(f"{name}: {error.strerror}. Check the path and permissions.") from error
+    is_cut_short = False
     # A browser may compress a download again.
     for _ in range(2):
-        data = _decompress(data, name) if len(data) <= MOST_BYTES else data
-    if len(data) > MOST_BYTES:
-        raise InputError(f"{name}: over {MOST_BYTES >> 20} MiB. Cut it down to the part needed.")
-    return data
+        data, ends_early = _decompress(data, name, most) if len(data) <= most else (data, False)
+        is_cut_short |= ends_early
+    refuse_larger(len(data), most, name)
+    return Content(data, is_cut_short)
 
 
-def _decompress(data: bytes, name: str) -> bytes:
-    for kind, (magic, open_compressed) in _COMPRESSIONS.items():
-        if magic.match(data):
-            try:
-                with open_compressed(io.BytesIO(data)) as file:  # type: ignore[operator]
-                    return bytes(file.read(MOST_BYTES + 1))
-            except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-                raise InputError(
-                    f"{name}: damaged {kind} data ({error}). Copy it again."
-                ) from error
-    return data
+def _decompress(data: bytes, name: str, most: int) -> Content:
+    kind = next((kind for kind, (magic, _) in _COMPRESSIONS.items() if magic.match(data)), None)
+    if kind is None:
+        return Content(data, False)
+    unpacked = io.BytesIO()
+    try:
+        with _COMPRESSIONS[kind][1](io.BytesIO(data)) as file:  # type: ignore[operator]
+            while unpacked.tell() <= most and unpacked.write(file.read1(_PIECE)):
+                pass
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        # nvidia-bug-report.sh often hangs on a sick GPU, and leaves what it had written.
+        if isinstance(error, EOFError) and unpacked.tell():
+            return Content(unpacked.getvalue(), True)
+        raise InputError(f"{name}: damaged {kind} data ({error}). Copy it again.") from error
+    return Content(unpacked.getvalue(), False)
 
 
-def read_text(path: PathLike) -> str:
-    return decode(read_bytes(path), display_name(path))
+def read_text(path: PathLike, most: int = MOST_BYTES) -> str:
+    name, content = display_name(path), read_content(path, most)
+    if content.is_cut_short:
+        raise InputError(f"{name}: damaged compressed data (it ends early). Copy it again.")
+    return decode(content.data, name)
 
 
 def decode(data: bytes, name: str) -> str:
@@ -103,9 +125,23 @@ def _encoding(data: bytes) -> str:
 
 def tidy(text: str) -> str:
     """Undo what terminals, mail and forums do to a tool's output."""
-    first_quote = re.match(r"(?:> ?){1,20}", text)
-    text = text[first_quote.end() :] if first_quote else text
+    if not any(mark in text for mark, _, _ in _DAMAGE) and not text.startswith(">"):
+        return text
+    return "".join(map(_tidy_piece, _pieces(text)))
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """Of whole lines. On all of a large text, a pattern would take ten times its size."""
+    start = 0
+    while start < len(text):
+        end = text.find("\n", start + _PIECE) + 1 or len(text)
+        yield text[start:end]
+        start = end
+
+
+def _tidy_piece(piece: str) -> str:
+    text = "\n" + piece
     for mark, pattern, replacement in _DAMAGE:
         if mark in text:
             text = pattern.sub(replacement, text)
-    return text
+    return text[1:]

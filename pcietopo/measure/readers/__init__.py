@@ -9,9 +9,11 @@ from pcietopo.measure.readers import (
     transferbench,
 )
 from pcietopo.model.measurement import MEASUREMENT_FORMAT, Measurement, NamedGpu, Run
+from pcietopo.sources.limits import refuse_larger
 from pcietopo.sources.stored import parse_measurement, stored_format
 from pcietopo.sources.text import PathLike, display_name, read_text, tidy
 
+_MOST_TEXT = 4 << 20
 # Each takes the text and its name, and returns no runs where its tool is not in it.
 _READERS = (
     p2p_test.parse,
@@ -26,6 +28,7 @@ def read_runs(path: PathLike) -> list[Run]:
     name, text = display_name(path), read_text(path)
     if stored_format(text) == MEASUREMENT_FORMAT:
         return [probe_run(parse_measurement(text, name), name)]
+    refuse_larger(len(text), _MOST_TEXT, name)
     text = tidy(text)
     runs = [run for parse in _READERS for run in parse(text, name)]
     if not runs:

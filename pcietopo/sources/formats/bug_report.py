@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from itertools import chain, pairwise
+from itertools import islice
 
 from pcietopo.hardware.ids import NVIDIA
 from pcietopo.model.address import parse_address, short_address
@@ -10,10 +10,14 @@ from pcietopo.model.record import Missing
 from pcietopo.model.snapshot import DriverGpu, Host, Snapshot
 from pcietopo.sources.formats import kernel_log
 from pcietopo.sources.host import parse_cpuinfo, shows_hypervisor_flag
+from pcietopo.sources.limits import refuse_over
 from pcietopo.sources.merge import Reading, merge
+from pcietopo.sources.text import cut_short
 
 MARK = "NVIDIA bug report log file"
 
+_END = f"End of {MARK}"
+_MOST_SECTIONS = 100_000
 _RULE = re.compile("_" * 20 + "_*")
 _TOOLS = re.compile(r"(\S*/)?(lspci|nvidia-smi|dmidecode)\b")
 _NO_HANDLE = re.compile(r"device handle for GPU ?(?:\d+: )?([0-9A-Fa-f:]{7,14}\.[0-7]): (.{1,80})")
@@ -21,8 +25,11 @@ _NO_HANDLE = re.compile(r"device handle for GPU ?(?:\d+: )?([0-9A-Fa-f:]{7,14}\.
 
 def parse(text: str, name: str, read_tools: Callable[[str, str], list[Reading]]) -> list[Reading]:
     tools, files, log = [], {}, ""
-    for heading, body in _sections(text):
-        if _TOOLS.match(heading):
+    for heading, body in _sections(text, name):
+        if heading.startswith(_END) or not heading:
+            # What people put before and after the report.
+            tools.append(body)
+        elif _TOOLS.match(heading):
             tools.append(f"{heading}\n{body}")
         elif heading.startswith("*** /proc/"):
             files[heading[4:]] = re.sub(r"\A\s*\*\*\* ls: .*\n", "", body).strip()
@@ -49,16 +56,20 @@ def parse(text: str, name: str, read_tools: Callable[[str, str], list[Reading]])
     return [*readings, Reading(name, own, rank=1), Reading(name, logged, rank=1)]
 
 
-def _sections(text: str) -> Iterator[tuple[str, str]]:
-    """Each one's first line, and the rest."""
-    for rule, following in pairwise(chain(_RULE.finditer(text), [None])):
-        section = text[rule.end() if rule else 0 : following.start() if following else None]
+def _sections(text: str, name: str) -> Iterator[tuple[str, str]]:
+    """Each one's first line, and the rest. What precedes the first has no heading."""
+    rules = list(islice(_RULE.finditer(text), _MOST_SECTIONS + 1))
+    refuse_over(len(rules), _MOST_SECTIONS, "sections", name)
+    yield "", text[: rules[0].start() if rules else None]
+    for rule, following in zip(rules, [*rules[1:], None], strict=False):
+        section = text[rule.end() : following.start() if following else None]
         heading, _, body = section.lstrip().partition("\n")
         yield " ".join(heading[:500].split()), body
 
 
 def _host(text: str, files: dict[str, str]) -> Host:
-    uname = re.search(r"(?m)^\s*(?:uname:\s+)?Linux (\S+) (\d\S*)", text[:5000])
+    start = text.find(MARK)
+    uname = re.search(r"(?m)^\s*(?:uname:\s+)?Linux (\S+) (\d\S*)", text[start : start + 5000])
     cpuinfo = re.sub(r"(?m)^[ \t]+", "", files.get("/proc/cpuinfo", ""))
     return Host(
         hostname=uname[1] if uname else None,
@@ -87,5 +98,5 @@ def _gaps(text: str, name: str, refusals: dict[str, str]) -> Iterator[Missing]:
             what=f"nvidia-smi's facts: it got no handle for {short_address(address)} ({why})",
             remedy="see the report's NVRM lines, mend that GPU, and make the report again",
         )
-    if f"End of {MARK}" not in text[-5000:]:
-        yield Missing(what=f"the end of {name}: it is cut short", remedy="give the whole report")
+    if text.rfind(_END) < 0:
+        yield cut_short(name)

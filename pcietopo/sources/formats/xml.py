@@ -9,9 +9,11 @@ from defusedxml.ElementTree import DefusedXMLParser
 
 from pcietopo.errors import InputError
 from pcietopo.model.record import Missing
-from pcietopo.sources.limits import refuse_over
+from pcietopo.sources.limits import refuse_larger, refuse_over
+from pcietopo.sources.text import cut_short
 
 _MOST_ELEMENTS = 500_000
+_MOST_BYTES = 64 << 20
 _MOST_DEPTH = 150
 
 
@@ -53,6 +55,7 @@ def find_document(text: str, tag: str, name: str) -> Document | None:
     if len(starts) > 1:
         raise InputError(f"{name}: it holds {len(starts)} <{tag}> documents. Give one at a time.")
     body, closing, _ = text[starts[0].start() :].partition(f"</{tag}>")
+    refuse_larger(len(body), _MOST_BYTES, name)
     builder = _Builder(name)
     try:
         DefusedXMLParser(target=builder).feed(
@@ -62,7 +65,7 @@ def find_document(text: str, tag: str, name: str) -> Document | None:
         raise InputError(
             f"{name}: damaged XML ({error}, from <{tag}>). Export it again."
         ) from error
-    cut = Missing(what=f"the end of {name}: it is cut short", remedy="give the whole file")
+    cut = cut_short(name)
     return None if builder.root is None else Document(builder.root, () if closing else (cut,))
 
 

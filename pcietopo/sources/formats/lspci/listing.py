@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import tee
 
 from pcietopo.hardware.ids import NVIDIA
 from pcietopo.model.address import parse_address
@@ -10,7 +11,7 @@ from pcietopo.model.device import Device
 from pcietopo.sources.config_space import decode_config, memory_bar_registers, with_dropped_bars
 from pcietopo.sources.formats.lspci.identity import parse_class, parse_description
 from pcietopo.sources.formats.lspci.verbose import has_extended_capabilities, parse_verbose
-from pcietopo.sources.limits import MOST_FUNCTIONS, refuse_over
+from pcietopo.sources.limits import MOST_FUNCTIONS, MOST_REPEATS, counting_gpus, refuse_over
 from pcietopo.sources.merge import fill_in
 
 _ADDRESS = r"(?:[0-9a-f]{4,8}:)?[0-9a-f]{2}:[01][0-9a-f]\.[0-7]"
@@ -42,8 +43,9 @@ class _Entry:
 
 
 def parse_listing(text: str, name: str) -> list[Device]:
-    entries = list(_entries(text, name))
-    headings = [_heading(entry) for entry in entries]
+    ahead, behind = tee(_entries(text, name))
+    headings = list(counting_gpus(map(_heading, ahead), name))
+    entries = list(behind)
     extended_visible = any(has_extended_capabilities(entry.lines) for entry in entries)
     bridges_have_drivers = any(
         entry.has_last_lines for entry, h in zip(entries, headings, strict=True) if h.is_bridge
@@ -75,13 +77,15 @@ def _entries(text: str, name: str) -> Iterator[_Entry]:
 
 def _heading_lines(text: str, name: str) -> Iterator[tuple[int, int, re.Match[str]]]:
     """Where each starts and ends. They are counted before anything slow is done with them."""
-    end, addresses = 0, set()
+    end, count, addresses = 0, 0, set()
     while mark := _HEADING_MARK.search(text, end):
         start = text.rfind("\n", end, mark.start()) + 1 or end
         end = text.find("\n", mark.start()) % (len(text) + 1)
         if heading := _HEADING.fullmatch(text[start : min(end, start + _LONGEST_LINE)].strip()):
             addresses.add(heading[1].removeprefix("0000:"))
-            refuse_over(len(addresses), MOST_FUNCTIONS, "PCI functions", name)
+            count += 1
+            functions = max(len(addresses), count // MOST_REPEATS)
+            refuse_over(functions, MOST_FUNCTIONS, "PCI functions", name)
             yield start, end, heading
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from pcietopo.hardware.ids import NVIDIA
 from pcietopo.model.address import gpu_placeholder, parse_address
 from pcietopo.model.snapshot import DriverGpu, NvLink, Snapshot
-from pcietopo.sources.limits import MOST_GPUS, refuse_over
+from pcietopo.sources.limits import MOST_GPUS, MOST_NVLINKS, MOST_REPEATS, refuse_over
 from pcietopo.sources.merge import different_machines
 
 _LINE = re.compile(
@@ -22,7 +22,8 @@ def parse_nvlink(text: str, name: str) -> Snapshot:
     gpus: dict[int, dict[str, Any]] = {}
     links: dict[int, defaultdict[int, dict[str, Any]]] = {}
     index, last_end = None, 0
-    for line in _LINE.finditer(text):
+    for count, line in enumerate(_LINE.finditer(text)):
+        refuse_over(count // MOST_REPEATS, MOST_GPUS * MOST_NVLINKS, "NVLinks", name)
         last_end = line.end()
         if line["gpu"]:
             index = int(line["gpu"])

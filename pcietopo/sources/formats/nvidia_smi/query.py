@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from itertools import islice
 
 from pcietopo.hardware.ids import NVIDIA
 from pcietopo.model.address import parse_address
@@ -10,7 +11,7 @@ from pcietopo.model.rates import valid_generation, valid_width
 from pcietopo.model.record import Missing
 from pcietopo.model.snapshot import DriverGpu, Host, Snapshot
 from pcietopo.sources.formats.xml import find_document
-from pcietopo.sources.limits import MOST_GPUS, refuse_over
+from pcietopo.sources.limits import MOST_GPUS, MOST_REPEATS, refuse_over
 from pcietopo.sources.merge import different_machines
 
 # Each fact: its heading and key in the text, and its path in the XML.
@@ -38,7 +39,8 @@ Facts = Mapping[str, str | None]
 
 
 def parse_query(text: str, name: str) -> Snapshot:
-    starts = list(_GPU_LINE.finditer(text))
+    # With -l it repeats itself for as long as it runs. The first listing is the one used.
+    starts = list(islice(_GPU_LINE.finditer(text), MOST_REPEATS * MOST_GPUS))
     refuse_over(len({start[1] for start in starts}), MOST_GPUS, "GPUs", name)
     listed: dict[str, Facts] = {}
     for start, following in zip(starts, [*starts[1:], None], strict=False):
