@@ -21,6 +21,11 @@ def warned(text):
 
 CHANGES = {
     "CRLF": lambda text: text.replace("\n", "\r\n"),
+    "CR": lambda text: text.replace("\n", "\r"),
+    "CR twice": lambda text: text.replace("\n", "\r\r\n"),
+    "trailing spaces": each_line(lambda line: f"{line} "),
+    "NULs": lambda text: text[:-1] + "\0\n",
+    "remarks": lambda text: re.sub(r"(?m)\[\w{4}:\w{4}]$", r"\g<0> is the slow one", text),
     "BOM": lambda text: text.encode("utf-8-sig"),
     "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "UTF-16 with no BOM": lambda text: text.encode("utf-16-le"),

@@ -28,7 +28,8 @@ _PIECE = 1 << 20
 _LARGEST_UNICODE = 32 << 20
 # Each is undone only if its mark is there, since a pattern is slow on a large file.
 _DAMAGE = (
-    ("\r", re.compile(r"\r+\n?"), "\n"),
+    ("\r", re.compile(r"\r{1,3}\n|\r"), "\n"),
+    ("\0", re.compile("\0+"), ""),
     ("\x1b", re.compile(r"\x1b\[[0-9;?]{0,20}[A-Za-z]|\x1b\(B"), ""),
     ("\xa0", re.compile("\xc2?\xa0"), " "),
     ("\n>", re.compile(r"\n(?:> ?){1,20}"), "\n"),

@@ -11,7 +11,7 @@ _XID_79 = re.compile(r"Xid \((?:PCI:)?([0-9a-fA-F:.]{7,16})\): 79\b")
 # The address comes before each of these, which are quicker to find than it is.
 _BUS_ERROR = re.compile(
     r"PCIe Bus Error: severity=([A-Za-z ()-]{5,30}),"
-    r"|   \[ ?\d\d?\] (\w[\w -]{1,30}?)(?= {2}| \(|$)",
+    r"|   \[ ?\d\d?\] (\w[\w -]{1,30}?)(?= {2}| \(|[ \t]*$)",
     re.M,
 )
 _FIRMWARE_ERROR = re.compile(

@@ -5,7 +5,9 @@ import re
 from pcietopo.sources.names import system_names
 
 _ID = "([0-9a-f]{4})"
-_TRAILERS = re.compile(r" \((?:rev|prog-if) [0-9a-f]{2}\b.*")
+# People add remarks to a line, such as "<-- this one".
+_TRAILERS = re.compile(r" \((?:rev|prog-if) [0-9a-f]{2}\b.*| (?:<[-=<]|# ).*")
+_IDS = re.compile(rf"(?:^|^Device |\[){_ID}:{_ID}(?:]|$)")
 _CLASS_IDS = {
     "VGA compatible controller": "0300",
     "3D controller": "0302",
@@ -51,7 +53,7 @@ def parse_description(text: str) -> dict[str, str | None]:
     """The ``Device`` fields that a "Vendor Device" description gives."""
     text = _TRAILERS.sub("", " ".join(text.split()))
     vendor_id = device_id = None
-    if match := re.search(rf"(?:^|^Device |\[){_ID}:{_ID}]?$", text):
+    if match := _IDS.search(text):
         vendor_id, device_id, text = match[1], match[2], text[: match.start()].strip()
     named_id, vendor_name, name = system_names().split_vendor(text)
     if match := re.search(rf"(?:^| )Device(?: {_ID})?$", name):
