@@ -189,8 +189,9 @@ def test_part_of_a_machine_merges_with_the_rest(samples, load):
         ("nvlink", outputs.NVLINK.replace("5eed", "f00d")),
         ("-q", outputs.QUERY.replace("5eed", "f00d")),
         ("-q", outputs.QUERY.replace("00000000:0", "00000000:8")),
+        ("lspci", outputs.NCCL.replace("0000:0", "0000:8")),
     ],
-    ids=["labels", "count", "nvlink", "uuids", "addresses"],
+    ids=["labels", "count", "nvlink", "uuids", "addresses", "xml"],
 )
 def test_a_post_that_compares_two_machines_is_refused(samples, load, name, other):
     with pytest.raises(pcietopo.InputError, match="mixes two machines"):

@@ -52,10 +52,11 @@ def model_objections(ours: Device, their_name: str | None) -> Iterator[Objection
 
 def refuse_strangers(readings: Sequence[Reading]) -> list[Missing]:
     """Returns a doubt for inputs that nothing sets apart, and nothing ties together."""
-    by_name = defaultdict(list)
+    parts = defaultdict(list)
     for reading in readings:
-        by_name[reading.name].append(reading)
-    inputs = [_input(name, found) for name, found in by_name.items()] if len(by_name) > 1 else []
+        # A report's log may name a GPU that its lspci has lost. XML beside them stands apart.
+        parts[reading.name, max(reading.rank, 1)].append(reading)
+    inputs = list(map(_input, parts.values())) if len(parts) > 1 else []
     doubts = []
     for one, other in combinations(inputs, 2):
         is_vouched_for = any(one.gpus.keys() | other.gpus <= i.gpus.keys() for i in inputs)
@@ -81,7 +82,7 @@ def refuse_strangers(readings: Sequence[Reading]) -> list[Missing]:
     return doubts
 
 
-def _input(name: str, readings: Sequence[Reading]) -> _Input:
+def _input(readings: Sequence[Reading]) -> _Input:
     snapshot = merge(readings)
     real = [device for device in snapshot.devices if not is_placeholder(device.address)]
     devices = {device.address: device for device in complete_identities(real)}
@@ -94,7 +95,7 @@ def _input(name: str, readings: Sequence[Reading]) -> _Input:
         if device.address != "0000:00:00.0"
     )
     return _Input(
-        name,
+        readings[0].name,
         snapshot.host,
         devices,
         gpus,
