@@ -6,7 +6,7 @@ import re
 import pytest
 
 import pcietopo
-from tests.support import gaps, shared
+from tests.support import faults, gaps, shared
 
 
 def each_line(change):
@@ -89,8 +89,28 @@ def test_public_files(saved, pattern):
         ("-q -x", '<gpu id="00000000:05', "2 of 3"),
         ("topo -m", "GPU2\tPHB", "some rows"),
         ("bug report", "dmesg:", "cut short"),
+        ("lspci tree", "\\-02.0", "some branches"),
     ],
 )
 def test_a_cut_file_gives_what_it_can_and_says_so(samples, saved, name, before, said):
     topo = pcietopo.load(saved(samples[name].partition(before)[0]))
     assert (len(topo.gpus) >= 2, said in gaps(topo)) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "last"), [("lspci text", "Width x1"), ("lspci text", "Memory at"), ("lspci", "\n80: ")]
+)
+def test_half_a_line_of_lspci_is_no_fault(samples, saved, name, last):
+    text = samples[name]
+    text = text[: text.rindex("05:00.1 ")] if "05:00.1 " in text else text
+    topo = pcietopo.load(saved(text[: text.rindex(last) + len(last)]))
+    assert (faults(topo, pcietopo.check(topo)), "cut short" in gaps(topo)) == ([], True)
+
+
+def test_half_a_list_of_nvlinks_is_not_fewer_links(samples, saved):
+    topo = pcietopo.load(saved(samples["nvlink"].rpartition("B/s")[0]))
+    assert (topo.snapshot.driver_gpus[1].nvlinks, "cut short" in gaps(topo)) == (None, True)
+
+
+def test_no_whole_file_is_called_cut(samples, saved):
+    assert [n for n, text in samples.items() if "cut" in gaps(pcietopo.load(saved(text)))] == []

@@ -7,7 +7,6 @@ from pcietopo.model.snapshot import Snapshot
 from pcietopo.sources.formats.lspci.listing import parse_listing
 from pcietopo.sources.formats.lspci.machine_readable import as_headings
 from pcietopo.sources.formats.lspci.tree import parse_tree
-from pcietopo.sources.limits import counting_gpus
 from pcietopo.sources.merge import Reading, merge
 
 _PATH_WITHOUT_BUSES = re.compile(r":[01][0-9a-f]\.[0-7]/[01][0-9a-f]\.[0-7](?:/\S+)? [A-Z]")
@@ -18,8 +17,5 @@ def parse_lspci(text: str, name: str) -> Snapshot:
         "0123456789abcdef:"
     )[-1:] in ("", "\n"):
         raise InputError(f"{name}: `lspci -P` leaves out bus numbers. Run lspci without -P.")
-    devices = (
-        *parse_listing(as_headings(text), name),
-        *counting_gpus(parse_tree(text, name), name),
-    )
-    return merge([Reading(name, Snapshot(devices=devices))])
+    parts = parse_listing(as_headings(text), name), parse_tree(text, name)
+    return merge([Reading(name, part) for part in parts])

@@ -8,11 +8,13 @@ from itertools import tee
 from pcietopo.hardware.ids import NVIDIA
 from pcietopo.model.address import parse_address
 from pcietopo.model.device import Device
+from pcietopo.model.snapshot import Snapshot
 from pcietopo.sources.config_space import decode_config, memory_bar_registers, with_dropped_bars
 from pcietopo.sources.formats.lspci.identity import parse_class, parse_description
 from pcietopo.sources.formats.lspci.verbose import has_extended_capabilities, parse_verbose
 from pcietopo.sources.limits import MOST_FUNCTIONS, MOST_REPEATS, counting_gpus, refuse_over
 from pcietopo.sources.merge import fill_in
+from pcietopo.sources.text import cut_short
 
 _ADDRESS = r"(?:[0-9a-f]{4,8}:)?[0-9a-f]{2}:[01][0-9a-f]\.[0-7]"
 # With -PP the address comes last in a path of bridges.
@@ -21,6 +23,7 @@ _HEX_ROW = re.compile(r"([0-9a-f]{1,2}0):((?:\s+[0-9a-f]{2}){16})")
 # A prompt or a fence ends one command's output; the next may be a grep with no headings.
 _END_OF_OUTPUT = re.compile(r"```|--$|[$#] |\S+@\S+[$#] |\[\S+@.*][$#] ")
 _ELISION = re.compile(r"\.\.\.|\u2026|\bsnip|\btruncated\b", re.IGNORECASE)
+_HEX_SIZES = (64, 256, 4096)
 _LONGEST_LINE = 1000
 _LONGEST_ENTRY = 100_000
 _HEADING_MARK = re.compile(r":[01][0-9a-f]\.[0-7][ \t]")
@@ -36,13 +39,16 @@ class _Entry:
     ended: bool = False
     """Whether a blank line follows, as when lspci has finished with a function."""
 
+    is_cut: bool = False
+    """Whether the file ends before lspci would have finished with it."""
+
     @property
     def has_last_lines(self) -> bool:
         """lspci prints the driver and the hex after every capability."""
         return bool(self.config) or any(line.startswith("Kernel ") for line in self.lines)
 
 
-def parse_listing(text: str, name: str) -> list[Device]:
+def parse_listing(text: str, name: str) -> Snapshot:
     ahead, behind = tee(_entries(text, name))
     headings = list(counting_gpus(map(_heading, ahead), name))
     entries = list(behind)
@@ -60,7 +66,8 @@ def parse_listing(text: str, name: str) -> list[Device]:
         whole = whole and not any(map(_ELISION.search, entry.lines))
         verbose = parse_verbose(heading, entry.lines, whole and extended_visible, all_headings)
         devices.append(_with_hex(verbose, bytes(entry.config)))
-    return devices
+    is_cut = bool(entries) and entries[-1].is_cut
+    return Snapshot(devices=tuple(devices), missing=(cut_short(name),) if is_cut else ())
 
 
 def _entries(text: str, name: str) -> Iterator[_Entry]:
@@ -71,8 +78,21 @@ def _entries(text: str, name: str) -> Iterator[_Entry]:
         entry = _Entry(address, " ".join(heading[2].split()), heading[3])
         end = min(following[0] if following else len(text), start + _LONGEST_ENTRY)
         # Text after the last newline is no blank line.
-        _read_body(entry, text[start:end].removesuffix("\n").split("\n")[1:])
+        is_closed = _read_body(entry, text[start:end].removesuffix("\n").split("\n")[1:])
+        if end == len(text) and not (is_closed or entry.ended):
+            _note_cut(entry, ends_a_line=text.endswith("\n"))
         yield entry
+
+
+def _note_cut(entry: _Entry, ends_a_line: bool) -> None:
+    """For an entry that runs to the end of the file. What grep kept has no end to miss."""
+    if entry.config:
+        entry.is_cut = len(entry.config) not in _HEX_SIZES
+    elif any(line.startswith(("Status: Cap", "Flags: ")) for line in entry.lines):
+        entry.is_cut = not entry.has_last_lines
+        if entry.is_cut and not ends_a_line:
+            # "Width x16" may have become "Width x1".
+            entry.lines.pop()
 
 
 def _heading_lines(text: str, name: str) -> Iterator[tuple[int, int, re.Match[str]]]:
@@ -89,7 +109,8 @@ def _heading_lines(text: str, name: str) -> Iterator[tuple[int, int, re.Match[st
             yield start, end, heading
 
 
-def _read_body(entry: _Entry, lines: list[str]) -> None:
+def _read_body(entry: _Entry, lines: list[str]) -> bool:
+    """Returns whether a prompt or a fence closed it."""
     for raw in lines:
         line = raw[:_LONGEST_LINE].strip()
         if row := _HEX_ROW.fullmatch(line):
@@ -97,11 +118,12 @@ def _read_body(entry: _Entry, lines: list[str]) -> None:
             if int(row[1], 16) == len(entry.config):
                 entry.config += bytes.fromhex("".join(row[2].split()))
         elif _END_OF_OUTPUT.match(line):
-            return
+            return True
         elif not line:
             entry.ended = True
         elif not entry.config:
             entry.lines.append(" ".join(line.split()))
+    return False
 
 
 def _heading(entry: _Entry) -> Device:

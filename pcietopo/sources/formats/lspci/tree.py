@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 from pcietopo.model.address import make_address
 from pcietopo.model.device import Device
+from pcietopo.model.record import Missing
+from pcietopo.model.snapshot import Snapshot
 from pcietopo.sources.formats.lspci.identity import parse_description
-from pcietopo.sources.limits import MOST_FUNCTIONS, refuse_over
+from pcietopo.sources.limits import MOST_FUNCTIONS, counting_gpus, refuse_over
 
 _MARK = re.compile(r"-[01][0-9a-f]\.[0-7]")
 _DRAWING = re.compile(r"([ |]*)([-+\\]-?[-+\\\[\]0-9a-f:.]+)")
@@ -32,9 +34,27 @@ class _Branch:
     is_root: bool = False
 
 
-def parse_tree(text: str, name: str) -> Iterator[Device]:
+def parse_tree(text: str, name: str) -> Snapshot:
     """A function whose bus is not known for sure, as in a tree cut by grep, is left out."""
     blocks = list(_blocks(text, name))
+    devices = tuple(counting_gpus(_devices(blocks), name))
+    gap = Missing(
+        what=f"some branches of the tree in {name}: it is cut short or filtered",
+        remedy="give the whole output of `lspci -tv`",
+    )
+    is_partial = bool(devices) and not any(map(_is_whole, blocks))
+    return Snapshot(devices=devices, missing=(gap,) if is_partial else ())
+
+
+def _is_whole(block: list[str]) -> bool:
+    """It starts at the root, and a backslash ends each fork."""
+    drawings = [found[2] for line in block if (found := _DRAWING.match(line))]
+    forks = sum(drawing[1:].count("+") for drawing in drawings)
+    ends = sum(drawing.startswith("\\") for drawing in drawings)
+    return bool(drawings) and drawings[0].startswith("-") and forks == ends
+
+
+def _devices(blocks: list[list[str]]) -> Iterator[Device]:
     # grep can drop the lines that name the root buses. Most machines have one domain.
     has_domains = any(_OTHER_DOMAIN.search(line) for block in blocks for line in block)
     for block in blocks:

@@ -9,6 +9,7 @@ from pcietopo.model.address import gpu_placeholder, parse_address
 from pcietopo.model.snapshot import DriverGpu, NvLink, Snapshot
 from pcietopo.sources.limits import MOST_GPUS, MOST_NVLINKS, MOST_REPEATS, refuse_over
 from pcietopo.sources.merge import different_machines
+from pcietopo.sources.text import cut_short
 
 _LINE = re.compile(
     r"GPU (?P<gpu>\d{1,5}): (?P<name>.{1,100}?) \(UUID: (?P<uuid>[\w-]{1,60})\)"
@@ -16,6 +17,7 @@ _LINE = re.compile(
     r"|Remote Device (?P<remote>[0-9A-Fa-f:.]{7,18}): Link)"
     r"|(?P<none>all links are inActive|does not have or support Nvlink)"
 )
+_HALF_A_LINE = re.compile(r"[ \d]{0,9}\s{0,999}(?:L.{0,60})?")
 
 
 def parse_nvlink(text: str, name: str) -> Snapshot:
@@ -38,12 +40,10 @@ def parse_nvlink(text: str, name: str) -> Snapshot:
                 of_gpu[int(line["link"])] |= _link_facts(line)
     # A list that ends with the file, and is shorter than its neighbours', was cut.
     counts = [len(found) for found in links.values()]
-    if (
-        index in links
-        and not text[last_end:].strip("\n\t Link0123456789:.")
-        and counts[-1] < max(counts)
-    ):
-        del links[index]
+    ends_the_file = _HALF_A_LINE.fullmatch(text, last_end) is not None
+    is_cut = ends_the_file and 0 < len(links.get(index or 0, ())) < max(counts, default=0)
+    if is_cut:
+        links = {number: found for number, found in links.items() if number != index}
     return Snapshot(
         driver_gpus=tuple(
             DriverGpu(
@@ -54,7 +54,8 @@ def parse_nvlink(text: str, name: str) -> Snapshot:
                 **facts,
             )
             for number, facts in gpus.items()
-        )
+        ),
+        missing=(cut_short(name),) if is_cut else (),
     )
 
 
