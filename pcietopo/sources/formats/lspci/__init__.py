@@ -10,12 +10,12 @@ from pcietopo.sources.formats.lspci.tree import parse_tree
 from pcietopo.sources.merge import Reading, merge
 
 _PATH_WITHOUT_BUSES = re.compile(r":[01][0-9a-f]\.[0-7]/[01][0-9a-f]\.[0-7](?:/\S+)? [A-Z]")
+_SEARCHED_FOR_PATHS = 4 << 20
 
 
 def parse_lspci(text: str, name: str) -> Snapshot:
-    if (path := _PATH_WITHOUT_BUSES.search(text)) and text[: path.start()][-8:].strip(
-        "0123456789abcdef:"
-    )[-1:] in ("", "\n"):
+    path = _PATH_WITHOUT_BUSES.search(text, 0, _SEARCHED_FOR_PATHS)
+    if path and text[: path.start()][-8:].strip("0123456789abcdef:")[-1:] in ("", "\n"):
         raise InputError(f"{name}: `lspci -P` leaves out bus numbers. Run lspci without -P.")
     parts = parse_listing(as_headings(text), name), parse_tree(text, name)
     return merge([Reading(name, part) for part in parts])
