@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from itertools import islice
 
 from pcietopo.hardware.ids import NVIDIA
 from pcietopo.model.address import parse_address
@@ -10,7 +11,8 @@ from pcietopo.model.rates import valid_generation, valid_width
 from pcietopo.model.record import Missing
 from pcietopo.model.snapshot import DriverGpu, Host, Snapshot
 from pcietopo.sources.formats.xml import find_document
-from pcietopo.sources.limits import MOST_GPUS, refuse_over
+from pcietopo.sources.limits import MOST_GPUS, MOST_REPEATS, refuse_over
+from pcietopo.sources.merge import different_machines
 
 # Each fact: its heading and key in the text, and its path in the XML.
 _FACTS = {
@@ -31,19 +33,25 @@ _FACTS = {
 }
 _BY_KEY = {(heading, key.lower()): fact for fact, (heading, key, _) in _FACTS.items()}
 _GPU_LINE = re.compile(r"GPU[ \t]+([0-9A-Fa-f]{4,8}:[0-9A-Fa-f]{2}:[0-9A-Fa-f]{2}\.[0-7])[ \t]*\n")
+_UUID = re.compile(r"GPU UUID[ \t]+: (GPU-[0-9a-f-]{36})")
 _LONGEST_ENTRY = 100_000
 
 Facts = Mapping[str, str | None]
 
 
 def parse_query(text: str, name: str) -> Snapshot:
-    starts = list(_GPU_LINE.finditer(text))
+    # With -l it repeats itself for as long as it runs. The first listing is the one used.
+    starts = list(islice(_GPU_LINE.finditer(text), MOST_REPEATS * MOST_GPUS))
     refuse_over(len({start[1] for start in starts}), MOST_GPUS, "GPUs", name)
     listed: dict[str, Facts] = {}
     for start, following in zip(starts, [*starts[1:], None], strict=False):
         end = min(following.start() if following else len(text), start.end() + _LONGEST_ENTRY)
-        if start[1] not in listed and (facts := _entry(text[start.end() : end])):
-            listed[start[1]] = facts
+        if start[1] not in listed:
+            listed |= {start[1]: facts} if (facts := _entry(text[start.end() : end])) else {}
+        elif found := _UUID.search(text, start.end(), end):
+            first = listed[start[1]].get("uuid") or ""
+            if first.startswith("GPU-") and first != found[1]:
+                raise different_machines(name, name, f"{start[1]} has the UUID {first}", found[1])
     header = {
         key: re.search(rf"{key}\s+: (\S+)\s", text) for key in ("Attached GPUs", "Driver Version")
     }
@@ -87,6 +95,8 @@ def parse_query_xml(text: str, name: str) -> Snapshot:
 def _snapshot(
     listed: dict[str, Facts], attached: str | None, version: str | None, name: str
 ) -> Snapshot:
+    if re.fullmatch("[0-9]{1,4}", attached or "") and len(listed) > int(attached or ""):
+        raise different_machines(name, name, f"there are {attached} GPUs", str(len(listed)))
     # With -i it lists only some, and their order is then not their numbers.
     is_whole = attached == str(len(listed))
     gpus = tuple(
