@@ -63,7 +63,7 @@ def test_every_full_form_gives_the_answers_of_sysfs(mixed, saved, flags):
 def test_text_and_registers_agree_on_every_decoded_fact(tmp_path, saved, name):
     folder = examples.EXAMPLES[name][0]().write(tmp_path / "tree")
     text = pcietopo.load(saved(lspci(folder, "-vvvnn"))).snapshot.devices
-    facts = {"parent", "link", "payload", "max_payload", "atomics", "slot_number"}
+    facts = {"parent", "link", "atomics", "slot_number"}
     for printed, decoded in zip(text, pcietopo.load(folder).snapshot.devices, strict=True):
         assert printed.model_dump(include=facts) == decoded.model_dump(include=facts)
         assert printed.acs in (decoded.acs, None)

@@ -64,4 +64,9 @@ class Ids:
             return False
         if device.device_id is None:
             return bool(self.name and device.name and re.search(self.name, device.name))
-        return bisect(self._edges, int(device.device_id, 16)) % 2 == 1
+        return self.has(device.vendor_id, device.device_id)
+
+    def has(self, vendor_id: str | None, device_id: str | None) -> bool:
+        if vendor_id != self.vendor or device_id is None:
+            return False
+        return bisect(self._edges, int(device_id, 16)) % 2 == 1

@@ -21,6 +21,10 @@ PortType = Literal[
 IommuMode = Literal["off", "pt", "on"]
 Natural = Annotated[int, Field(ge=0)]
 Byte = Annotated[int, Field(ge=0, le=0xFF)]
+# "suspended" stands in on kernels too old to tell D3hot from D3cold.
+ASLEEP = ("D3cold", "suspended")
+# These keep a card for a guest, so its vendor's driver does not see it.
+PASSTHROUGH_DRIVERS = ("vfio-pci", "pci-stub")
 
 
 class AcsBit(IntFlag):
@@ -200,6 +204,7 @@ class Device(Record):
     link: LinkEnd = LinkEnd()
     max_payload: Natural | None = None
     payload: Natural | None = None
+    """These two are in snapshots of format 1. Nothing uses them, so they are not read."""
     acs: Acs | None = None
     ats_enabled: bool | None = None
     atomics: Atomics | None = None
@@ -224,5 +229,4 @@ class Device(Record):
 
     @property
     def is_asleep(self) -> bool:
-        # "suspended" stands in on kernels too old to tell D3hot from D3cold.
-        return self.power_state in ("D3cold", "suspended")
+        return self.power_state in ASLEEP

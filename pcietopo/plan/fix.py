@@ -7,7 +7,7 @@ from pcietopo.health.engine import IN_A_GUEST
 from pcietopo.health.places import by_index, listing
 from pcietopo.model.address import is_placeholder
 from pcietopo.model.assumptions import Assumptions
-from pcietopo.model.device import ACS_REDIRECT_BITS
+from pcietopo.model.device import ACS_REDIRECT_BITS, PASSTHROUGH_DRIVERS
 from pcietopo.plan.boot_options import kernel_option, overriding_entries
 from pcietopo.rules.acs import isolates_by_quirk
 from pcietopo.rules.case import Case
@@ -20,7 +20,6 @@ from pcietopo.rules.diversions import (
 )
 from pcietopo.rules.predict import every_pair
 from pcietopo.rules.routing import Routing
-from pcietopo.sources.live import PASSTHROUGH_DRIVERS
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.tree import Node, walk
 

@@ -63,7 +63,7 @@ class Routing:
         return _ROUTE_AS_WIRED[self.wiring.value], [self.wiring, self.permission]
 
 
-OVERRIDES: Question[Case, Route] = Question()
+OVERRIDES: Question[Case, Route] = Question(only_if=lambda case: case.machine.lost)
 DETOURS: Question[Routing, Route] = Question()
 
 

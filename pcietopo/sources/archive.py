@@ -18,10 +18,6 @@ _FUNCTION = re.compile(f"devices/({ADDRESS_PATTERN})".encode())
 _WANTED = (b"sys/", b"sos_commands/", b"nodes/")
 
 
-def is_archive(data: bytes) -> bool:
-    return data[257:262] == b"ustar"
-
-
 class ArchiveTree(FileTree):
     def __init__(self, data: bytes, name: str) -> None:
         self.is_cut_short = not data.endswith(bytes(512))
@@ -66,6 +62,9 @@ class ArchiveTree(FileTree):
                 break
             self._folders[folder].add(last)
             path = folder
+
+    def _page(self, path: str) -> bytes | None:
+        return None if path in self._links else bytes(self._files.get(path, b"")[:4096])
 
     def _has(self, path: str) -> bool:
         folder, _, last = path.rpartition("/")

@@ -1,6 +1,7 @@
 """Reading small files below a root folder, live or copied, without ever leaving it."""
 
 import copy
+import errno
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -12,8 +13,10 @@ ReadBytes = Callable[[int, int], bytes]
 _MOST_LINKS = 40
 _MOST_PARTS = 150
 _MOST_BYTES = 8 << 20
+_PAGE = 4096
 # No waiting on a named pipe, and no following a last link that was not resolved here.
 _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_NOFOLLOW", 0)
+_REFUSES_LINKS = hasattr(os, "O_NOFOLLOW")
 
 
 class FileTree:
@@ -34,16 +37,19 @@ class FileTree:
         folder = self.resolve(head, links_left)
         if folder is None or name in ("", "."):
             return folder
-        if name == "..":
-            return folder.rpartition("/")[0]
         real = f"{folder}/{name}".lstrip("/")
-        if (target := self._read_link(self._full(real))) is not None:
+        if name == "..":
+            real = folder.rpartition("/")[0]
+        elif real in self._resolved:
+            real = self._resolved[real]
+        elif (target := self._read_link(self._full(real))) is not None:
             base = "" if target.startswith("/") else folder
             may_follow = links_left and target.count("/") < _MOST_PARTS
             found = self.resolve(f"{base}/{target}", links_left - 1) if may_follow else None
             if found is None:
                 return None
             real = found
+        self._resolved[real] = real
         self._resolved[path] = real
         return real
 
@@ -53,6 +59,9 @@ class FileTree:
         tree._root, tree._resolved = self._full(self.resolve(folder) or ""), {"": ""}
         return tree
 
+    def folder(self, path: str) -> "Folder":
+        return Folder(self, path)
+
     def exists(self, path: str) -> bool:
         real = self.resolve(path)
         return real is not None and self._has(self._full(real))
@@ -60,13 +69,6 @@ class FileTree:
     def entries(self, path: str) -> list[str]:
         real = self.resolve(path)
         return [] if real is None else sorted(self._list(self._full(real)))
-
-    def link_name(self, path: str) -> str | None:
-        """The last part of a link's target, which need not exist in a partial copy."""
-        head, _, name = path.rpartition("/")
-        folder = self.resolve(head)
-        target = None if folder is None else self._read_link(self._full(f"{folder}/{name}"))
-        return None if target is None else _printable(target.rstrip("/").rpartition("/")[2])
 
     def open(self, path: str) -> AbstractContextManager[ReadBytes | None]:
         real = self.resolve(path)
@@ -80,23 +82,28 @@ class FileTree:
         return data or None
 
     def text(self, path: str) -> str | None:
-        return (self.data(path) or b"").decode(errors="replace").strip("\0 \t\r\n") or None
-
-    def number(self, path: str, base: int = 10) -> int | None:
-        """None for -1 too, which is how the kernel says "unknown"."""
-        try:
-            value = int(self.text(path) or "", base)
-        except ValueError:
-            return None
-        return value if value >= 0 else None
+        return _text(self.data(path) or b"")
 
     def _full(self, real: str) -> str:
         return f"{self._root}{real}" if self._root[-1:] in ("", "/") else f"{self._root}/{real}"
 
-    # An archive has its own of these four.
+    # An archive has its own of these five.
+
+    def _page(self, path: str) -> bytes | None:
+        """Empty where there is no such file. None for what needs more care, as a link does."""
+        try:
+            descriptor = os.open(path, _OPEN_FLAGS)
+        except OSError as error:
+            return b"" if error.errno == errno.ENOENT else None
+        try:
+            return os.read(descriptor, _PAGE) if _REFUSES_LINKS else None
+        except OSError:
+            return b""
+        finally:
+            os.close(descriptor)
 
     def _has(self, path: str) -> bool:
-        return os.path.exists(path)
+        return os.path.lexists(path)
 
     def _list(self, path: str) -> list[str]:
         try:
@@ -114,8 +121,7 @@ class FileTree:
     def _open(self, path: str) -> Iterator[ReadBytes | None]:
         def read(offset: int, size: int) -> bytes:
             try:
-                os.lseek(descriptor, offset, os.SEEK_SET)
-                return os.read(descriptor, size)
+                return _read_at(descriptor, size, offset)
             except OSError:
                 return b""
 
@@ -130,5 +136,50 @@ class FileTree:
             os.close(descriptor)
 
 
+class Folder:
+    """The attributes of one sysfs folder. Its path is resolved once, and each is one read."""
+
+    def __init__(self, tree: FileTree, path: str) -> None:
+        self._tree, self.path = tree, path
+        real = tree.resolve(path)
+        self._prefix = None if real is None else tree._full(real) + "/"
+
+    def text(self, name: str) -> str | None:
+        is_plain = self._prefix is not None and "/" not in name
+        data = self._tree._page(f"{self._prefix}{name}") if is_plain else None
+        return self._tree.text(f"{self.path}/{name}") if data is None else _text(data)
+
+    def number(self, name: str, base: int = 10) -> int | None:
+        """None for -1 too, which is how the kernel says "unknown"."""
+        try:
+            value = int(self.text(name) or "-1", base)
+        except ValueError:
+            return None
+        return value if value >= 0 else None
+
+    def link_name(self, name: str) -> str | None:
+        """The last part of a link's target, which need not exist in a partial copy."""
+        target = self._prefix and self._tree._read_link(self._prefix + name)
+        return _printable(target.rstrip("/").rpartition("/")[2]) if target else None
+
+    def exists(self, name: str) -> bool:
+        return self._prefix is not None and self._tree._has(self._prefix + name)
+
+    def open(self, name: str) -> AbstractContextManager[ReadBytes | None]:
+        return self._tree.open(f"{self.path}/{name}")
+
+
+def _seek_and_read(descriptor: int, size: int, offset: int) -> bytes:
+    os.lseek(descriptor, offset, os.SEEK_SET)
+    return os.read(descriptor, size)
+
+
+_read_at = getattr(os, "pread", _seek_and_read)
+
+
+def _text(data: bytes) -> str | None:
+    return data.decode("utf-8", "replace").strip("\0 \t\r\n") or None
+
+
 def _printable(file_name: str) -> str:
-    return os.fsencode(file_name).decode(errors="replace")
+    return file_name if file_name.isascii() else os.fsencode(file_name).decode(errors="replace")

@@ -66,7 +66,7 @@ def _numa_nodes(files: FileTree) -> tuple[NumaNode, ...] | None:
 def _socket(files: FileTree, cpu_list: str | None) -> int | None:
     """None for a node that spans sockets, as with memory interleaving."""
     sockets = {
-        files.number(f"sys/devices/system/cpu/cpu{cpu}/topology/physical_package_id")
+        files.folder(f"sys/devices/system/cpu/cpu{cpu}/topology").number("physical_package_id")
         for cpu in cpu_numbers(cpu_list)
     } - {None}
     return sockets.pop() if len(sockets) == 1 else None

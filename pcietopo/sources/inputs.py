@@ -3,18 +3,14 @@
 import os
 import re
 from collections.abc import Sequence
-from importlib import resources
 from pathlib import Path
 
 from pcietopo.errors import InputError, UsageError
 from pcietopo.hardware.classes import is_gpu
 from pcietopo.model.snapshot import Snapshot
 from pcietopo.sources import kfd
-from pcietopo.sources.archive import ArchiveTree, is_archive
 from pcietopo.sources.bus_numbers import place_by_bus_numbers
 from pcietopo.sources.file_tree import FileTree
-from pcietopo.sources.formats import read_formats
-from pcietopo.sources.joining import join
 from pcietopo.sources.limits import MOST_FUNCTIONS, MOST_GPUS, refuse_over
 from pcietopo.sources.merge import Reading
 from pcietopo.sources.names import complete_identities
@@ -22,7 +18,7 @@ from pcietopo.sources.stored import looks_like_json, parse_snapshot
 from pcietopo.sources.sysfs import DEVICES, read_sysfs
 from pcietopo.sources.text import PathLike, cut_short, decode, display_name, read_content
 
-_EXAMPLES = resources.files("pcietopo") / "examples"
+_EXAMPLES = Path(__file__).parent.parent / "examples"
 _STORED = -1
 _SEARCHED_BYTES = 4 << 20
 _OUR_JSON = '"pcietopo-'
@@ -39,9 +35,11 @@ def read_inputs(paths: Sequence[PathLike]) -> Snapshot:
     names = " and ".join(map(display_name, paths))
     try:
         readings = [reading for path in paths for reading in _read_one(path)]
-        if [reading.rank for reading in readings] == [_STORED]:
+        if len(readings) == 1 and (readings[0].rank == _STORED or os.path.isdir(paths[0])):
             snapshot = readings[0].snapshot
         else:
+            from pcietopo.sources.joining import join
+
             # Among equals, the order of the arguments decides.
             snapshot = join([one._replace(rank=max(one.rank, 0)) for one in readings])
     except (MemoryError, RecursionError) as error:
@@ -75,7 +73,9 @@ def _read_one(path: PathLike) -> list[Reading]:
     if os.fspath(path) != "-" and os.path.isdir(path):
         return _read_tree(FileTree(Path(path)), name, is_whole=True)
     data, is_cut_short = read_content(path)
-    if is_archive(data):
+    if data[257:262] == b"ustar":
+        from pcietopo.sources.archive import ArchiveTree
+
         archive = ArchiveTree(data, name)
         is_cut_short |= archive.is_cut_short
         readings = _read_tree(archive, name, is_whole=not is_cut_short)
@@ -103,7 +103,7 @@ def _refuse_large_and_unrelated(data: bytes, name: str) -> None:
         # The driver's GPUs and the firmware's slots have addresses too.
         refuse_over(data.count(b'"address"') // 2, MOST_FUNCTIONS, "PCI functions", name)
     # The shortest start that has anything will do, since parsing it is work done twice.
-    elif not any(read_formats(start[: _SEARCHED_BYTES >> n], name) for n in (6, 3, 0)):
+    elif not any(_read_formats(start[: _SEARCHED_BYTES >> n], name) for n in (6, 3, 0)):
         raise InputError(
             f"{name}: its first {_SEARCHED_BYTES >> 20} MiB hold no output of {_TOOLS}. Cut it "
             "down to the part needed."
@@ -114,11 +114,18 @@ def _read_text(text: str, name: str) -> list[Reading]:
     if looks_like_json(text):
         stored = parse_snapshot(text, name)
         return [Reading(name, stored, _STORED, lists_all=stored.taken_at is not None)]
-    if readings := read_formats(text, name):
+    if readings := _read_formats(text, name):
         return readings
     raise InputError(
         f"{name}: this is not a snapshot, nor the output of {_TOOLS}. Make one with {_MAKE_ONE}."
     )
+
+
+def _read_formats(text: str, name: str) -> list[Reading]:
+    # Loaded late, since a folder or a snapshot needs none of them.
+    from pcietopo.sources.formats import read_formats
+
+    return read_formats(text, name)
 
 
 def _read_tree(files: FileTree, name: str, is_whole: bool) -> list[Reading]:
@@ -140,5 +147,5 @@ def _read_tree(files: FileTree, name: str, is_whole: bool) -> list[Reading]:
     for plugin in files.entries("sos_commands"):
         for command in filter(_SOS_OUTPUT.match, files.entries(f"sos_commands/{plugin}")):
             output = files.text(f"sos_commands/{plugin}/{command}") or ""
-            readings += read_formats(f"$ {command.replace('_', ' ')}\n{output}\n\n", name)
+            readings += _read_formats(f"$ {command.replace('_', ' ')}\n{output}\n\n", name)
     return readings

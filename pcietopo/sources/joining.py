@@ -6,12 +6,11 @@ from itertools import combinations
 from pcietopo.hardware.gpu_models import find_nvidia_chip
 from pcietopo.hardware.ids import NVIDIA
 from pcietopo.model.address import address_order, is_placeholder, short_address
-from pcietopo.model.device import Device, LinkEnd
+from pcietopo.model.device import PASSTHROUGH_DRIVERS, Device, LinkEnd
 from pcietopo.model.record import Missing
 from pcietopo.model.snapshot import DriverGpu, Snapshot
 from pcietopo.sources.bus_numbers import place_by_bus_numbers
 from pcietopo.sources.formats.nvidia_smi.topo import are_wired_apart
-from pcietopo.sources.live import PASSTHROUGH_DRIVERS
 from pcietopo.sources.merge import Reading, different_machines, merge, place_name
 from pcietopo.sources.strangers import Objection, gpus_of, model_objections, refuse_strangers
 

@@ -3,21 +3,20 @@
 from collections.abc import Sequence
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import Any
 
 from pcietopo.hardware.classes import is_gpu
 from pcietopo.hardware.ids import NVIDIA
 from pcietopo.model.address import short_address
-from pcietopo.model.device import AerCounters, Device, LinkEnd
+from pcietopo.model.device import PASSTHROUGH_DRIVERS, AerCounters, Device, LinkEnd
 from pcietopo.model.record import Missing
 from pcietopo.model.snapshot import Snapshot
 from pcietopo.sources import nvml, udev
 from pcietopo.sources.file_tree import FileTree
 from pcietopo.sources.names import complete_identities
-from pcietopo.sources.sysfs import DEVICES, IommuReader, aer_counters, read_sysfs, with_registers
+from pcietopo.sources.sysfs import DEVICES, IommuReader, add_registers, aer_counters, read_sysfs
 
 ROOT = Path("/")
-# NVML leaves alone a card that is set aside for a guest.
-PASSTHROUGH_DRIVERS = ("vfio-pci", "pci-stub")
 
 
 def scan_live(use_nvml: bool) -> Snapshot:
@@ -56,9 +55,9 @@ class LiveFunction:
     """A function of a snapshot, read again. All is None if something else is at its address."""
 
     def __init__(self, device: Device) -> None:
-        self._files, self._address = FileTree(ROOT), device.address
-        self._folder = f"{DEVICES}/{device.address}"
-        found = (self._files.text(f"{self._folder}/{name}") for name in ("vendor", "device"))
+        self._files = FileTree(ROOT)
+        self._folder = self._files.folder(f"{DEVICES}/{device.address}")
+        found = map(self._folder.text, ("vendor", "device"))
         self._is_there = all(
             text is not None and known in (None, text.removeprefix("0x"))
             for text, known in zip(found, (device.vendor_id, device.device_id), strict=True)
@@ -66,14 +65,15 @@ class LiveFunction:
 
     def link(self) -> LinkEnd | None:
         """This wakes a sleeping device."""
-        if not self._is_there:
-            return None
-        link = with_registers(self._files, self._folder, Device(address=self._address)).link
-        return link if link.gen and link.width else None
+        facts: dict[str, Any] = {}
+        if self._is_there:
+            add_registers(self._folder, facts)
+        link: LinkEnd | None = facts.get("link")
+        return link if link and link.gen and link.width else None
 
     def is_lost(self) -> bool:
         """Whether it was there and no longer answers."""
-        header = self._files.data(f"{self._folder}/config", 16)
+        header = self._files.data(f"{self._folder.path}/config", 16)
         return self._is_there and header in (None, b"\xff" * 16)
 
     def is_translated(self) -> bool:
@@ -81,10 +81,10 @@ class LiveFunction:
         return self._is_there and mode == "on"
 
     def errors(self) -> AerCounters | None:
-        return aer_counters(self._files, self._folder) if self._is_there else None
+        return aer_counters(self._folder) if self._is_there else None
 
     def number(self, attribute: str) -> int | None:
-        return self._files.number(f"{self._folder}/{attribute}") if self._is_there else None
+        return self._folder.number(attribute) if self._is_there else None
 
 
 def _ask_driver(devices: Sequence[Device], use_nvml: bool) -> Snapshot:

@@ -44,13 +44,14 @@ def place_name(record: Device | DriverGpu) -> str:
 def fill_in(record: R, other: R) -> R:
     """``record``, with what it lacks taken from ``other``."""
     gained = {}
-    for name, theirs in other:
-        ours = getattr(record, name)
-        if ours is None and theirs is not None:
-            gained[name] = theirs
-        elif isinstance(ours, _MERGED_BY_FIELD):
-            gained[name] = fill_in(ours, theirs)
-    return record.model_copy(update=gained)
+    known = vars(record)
+    for name, theirs in vars(other).items():
+        if theirs is not None and (ours := known[name]) is not theirs:
+            if ours is None:
+                gained[name] = theirs
+            elif type(ours) in _MERGED_BY_FIELD:
+                gained[name] = fill_in(ours, theirs)
+    return record.model_copy(update=gained) if gained else record
 
 
 def merge(readings: Sequence[Reading]) -> Snapshot:

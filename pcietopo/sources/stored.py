@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -30,6 +31,8 @@ _KINDS = {
 }
 # With the fence or the prose of a forum post around it, too.
 _START = re.compile(r'\A\s*{|{(?=[^{}]{0,500}"format": ?"pcietopo-(snapshot|measurement)")')
+_AS_WRITTEN = f'{{\n "format": "{SNAPSHOT_FORMAT}"'
+_SURELY_WITHIN_LIMITS = 2 << 20
 
 
 def looks_like_json(text: str) -> bool:
@@ -44,6 +47,10 @@ def stored_format(text: str) -> str | None:
 
 def parse_snapshot(text: str, name: str) -> Snapshot:
     """Of a measurement, the snapshot that it holds."""
+    if text.startswith(_AS_WRITTEN) and len(text) < _SURELY_WITHIN_LIMITS:
+        # Most files are untouched, and a fleet has many. The long way explains what is wrong.
+        with suppress(ValidationError):
+            return Snapshot.model_validate_json(text)
     if stored_format(text) == MEASUREMENT_FORMAT:
         return parse_measurement(text, name).snapshot
     return _parse(text, name, SNAPSHOT_FORMAT, Snapshot)

@@ -2,15 +2,23 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
+from functools import lru_cache
 
 from pcietopo.model.address import ADDRESS_PATTERN, address_order, bus_of, short_address
-from pcietopo.model.device import AER_SEVERITIES, AerCounters, Bar, Device, IommuMode, LinkEnd
+from pcietopo.model.device import (
+    AER_SEVERITIES,
+    ASLEEP,
+    AerCounters,
+    Bar,
+    Device,
+    IommuMode,
+    LinkEnd,
+)
 from pcietopo.model.rates import generation_of, valid_width
 from pcietopo.model.record import Missing
 from pcietopo.model.snapshot import Host, Snapshot
-from pcietopo.sources.config_space import decode_config, memory_bar_registers, with_dropped_bars
-from pcietopo.sources.file_tree import FileTree
+from pcietopo.sources.config_space import Facts, decode_config, subsystem_facts, with_dropped_bars
+from pcietopo.sources.file_tree import FileTree, Folder
 from pcietopo.sources.host import read_host
 from pcietopo.sources.kfd import read_kfd
 from pcietopo.sources.merge import fill_in
@@ -25,6 +33,11 @@ _IOMMU_MODES: dict[str, IommuMode] = {
     "DMA": "on",
     "DMA-FQ": "on",
 }
+_AER_FILES = [f"aer_dev_{severity}" for severity in AER_SEVERITIES]
+_BRIDGE = "0604"
+# Host and ISA bridges, memory and interrupt controllers, counters, and dummies.
+_SYSTEM_CLASSES = ("0600", "0601", "05", "08", "11", "13")
+_NO_RESOURCE = " ".join([f"{0:#018x}"] * 3)
 _RESOURCE_IO, _RESOURCE_PREFETCH, _RESOURCE_UNSET = 0x100, 0x2000, 0x20000000
 
 
@@ -47,16 +60,15 @@ def _with_minor(files: FileTree, device: Device) -> Device:
 def read_functions(files: FileTree, host: Host, folders: Iterable[str] | None = None) -> Snapshot:
     slots = _slot_names(files)
     iommu = IommuReader(files, host.cmdline)
-    folder_of = {f.rpartition("/")[2]: f for f in folders or _enumerate(files)}
-    cached = {
-        address: _cached_facts(files, address, folder_of[address], slots, iommu)
-        for address in sorted(filter(_ADDRESS.fullmatch, folder_of), key=address_order)
-    }
+    path_of = {path.rpartition("/")[2]: path for path in folders or _enumerate(files)}
+    addresses = sorted(filter(_ADDRESS.fullmatch, path_of), key=address_order)
+    folder_of = {address: files.folder(path_of[address]) for address in addresses}
+    cached = {a: _cached_facts(a, folder, slots, iommu) for a, folder in folder_of.items()}
     untouched = _would_wake_something(cached)
-    devices = tuple(
-        device if address in untouched else with_registers(files, folder_of[address], device)
-        for address, device in cached.items()
-    )
+    for address, facts in cached.items():
+        if address not in untouched and not _is_part_of_the_cpu(facts):
+            add_registers(folder_of[address], facts)
+    devices = tuple(Device(**facts) for facts in cached.values())
     missing: tuple[Missing, ...] = ()
     if untouched:
         listed = ", ".join(short_address(address) for address in cached if address in untouched)
@@ -88,108 +100,116 @@ def _walk(files: FileTree, folder: str) -> Iterator[str]:
 
 
 def _cached_facts(
-    files: FileTree, address: str, folder: str, slots: dict[str, str], iommu: "IommuReader"
-) -> Device:
+    address: str, folder: Folder, slots: dict[str, str], iommu: "IommuReader"
+) -> Facts:
     """What the kernel answers from memory. Reading it wakes nothing."""
 
     def hex_id(name: str, shift: int = 0) -> str | None:
-        value = files.number(f"{folder}/{name}", 16)
+        value = folder.number(name, 16)
         return None if value is None or value >> shift >= 0xFFFF else f"{value >> shift:04x}"
 
     class_id = hex_id("class", shift=8)
-    subsystem_vendor = hex_id("subsystem_vendor")
-    has_subsystem = subsystem_vendor != "0000"
-    removable = files.text(f"{folder}/removable")
-    return Device(
-        address=address,
-        vendor_id=hex_id("vendor"),
-        device_id=hex_id("device"),
-        subsystem_vendor_id=subsystem_vendor if has_subsystem else None,
-        subsystem_id=hex_id("subsystem_device") if has_subsystem else None,
-        class_id=class_id,
-        driver=files.link_name(f"{folder}/driver"),
-        virtual_function=files.link_name(f"{folder}/physfn") is not None,
-        removable={"removable": True, "fixed": False}.get(removable or ""),
-        numa_node=files.number(f"{folder}/numa_node"),
-        local_cpus=files.text(f"{folder}/local_cpulist"),
-        slot_name=slots.get(address[:-2]) or slots.get(bus_of(address)),
-        power_state=_power_state(files, folder, class_id),
-        bars=_bars(files.text(f"{folder}/resource")),
-        aer=aer_counters(files, folder),
-        **_place(folder),
-        **iommu.read(folder),
-    )
+    facts: Facts = {
+        "address": address,
+        "vendor_id": hex_id("vendor"),
+        "device_id": hex_id("device"),
+        "class_id": class_id,
+        "numa_node": folder.number("numa_node"),
+        **_place(folder.path),
+    }
+    if _is_part_of_the_cpu(facts):
+        return facts
+    facts |= {
+        "slot_name": slots.get(address[:-2]) or slots.get(bus_of(address)),
+        "power_state": _power_state(folder, class_id),
+        "aer": aer_counters(folder),
+        **iommu.read(folder, with_mode=class_id != _BRIDGE),
+    }
+    if class_id == _BRIDGE:
+        removable = folder.text("removable") or ""
+        facts["removable"] = {"removable": True, "fixed": False}.get(removable)
+    else:
+        facts["driver"] = folder.link_name("driver")
+        facts["virtual_function"] = folder.link_name("physfn") is not None
+        facts["local_cpus"] = folder.text("local_cpulist")
+        facts["bars"] = _bars(folder.text("resource"))
+    return facts
 
 
-def _place(folder: str) -> dict[str, Any]:
+def _is_part_of_the_cpu(facts: Facts) -> bool:
+    """A server has hundreds of these, and only their ids matter."""
+    return bool(facts["on_root_bus"]) and (facts["class_id"] or "").startswith(_SYSTEM_CLASSES)
+
+
+def _place(path: str) -> Facts:
     """The path is the tree. A VMD's root bus nests under the VMD device, which is its parent."""
-    above = folder.split("/")[:-1]
-    parent = next((part for part in reversed(above) if _ADDRESS.fullmatch(part)), None)
-    if above and _HOST_BRIDGE.fullmatch(above[-1]):
+    above = path.split("/")[-2::-1]
+    parent = next(filter(_ADDRESS.fullmatch, above), None)
+    if above and _HOST_BRIDGE.fullmatch(above[0]):
         return {"parent": parent, "on_root_bus": True}
     return {"parent": parent, "on_root_bus": False if parent else None}
 
 
-def _power_state(files: FileTree, folder: str, class_id: str | None) -> str | None:
-    state = files.text(f"{folder}/power_state")
+def _power_state(folder: Folder, class_id: str | None) -> str | None:
+    state = folder.text("power_state")
     if state is None and (class_id or "").startswith("03"):
-        return "suspended" if files.text(f"{folder}/power/runtime_status") == "suspended" else None
+        return "suspended" if folder.text("power/runtime_status") == "suspended" else None
     return None if state in ("unknown", "error") else state
 
 
-def _would_wake_something(devices: dict[str, Device]) -> set[str]:
+def _would_wake_something(devices: dict[str, Facts]) -> set[str]:
     """Reading config space or a link file resumes a powered-off device, and the bridge above.
 
     Functions of one card share its power, and a resuming bridge powers up what is below it.
     """
     untouched: set[str] = set()
-    for sleeper in (device for device in devices.values() if device.is_asleep):
-        if sleeper.parent is None:
-            untouched.add(sleeper.address)
+    for address in (a for a, facts in devices.items() if facts.get("power_state") in ASLEEP):
+        above = devices[address]["parent"]
+        if above is None:
+            untouched.add(address)
             continue
-        untouched.update(other for other in devices if other[:-2] == sleeper.address[:-2])
-        above = devices.get(sleeper.parent)
-        while above and above.power_state != "D0" and above.address not in untouched:
-            untouched.add(above.address)
-            above = devices.get(above.parent or "")
+        untouched.update(f"{address[:-1]}{function}" for function in range(8))
+        while above in devices and above not in untouched:
+            if devices[above].get("power_state") == "D0":
+                break
+            untouched.add(above)
+            above = devices[above]["parent"]
     return untouched
 
 
-def with_registers(files: FileTree, folder: str, device: Device) -> Device:
-    decoded, registers = _decode(files, folder, device.address)
-    device = fill_in(device, decoded)
-    device = with_dropped_bars(device, registers)
-    if device.driver == "amdgpu" and device.power_state == "D0" and decoded.responds:
-        busy = files.number(f"{folder}/gpu_busy_percent")
-        device = device.model_copy(update={"busy_percent": busy})
-    if decoded.responds is False or decoded.link.max_gen is not None:
-        return device
-    # Without root these four files are all there is to know of the link.
-    link = LinkEnd(
-        gen=generation_of(files.text(f"{folder}/current_link_speed")),
-        width=valid_width(files.number(f"{folder}/current_link_width")),
-        max_gen=generation_of(files.text(f"{folder}/max_link_speed")),
-        max_width=valid_width(files.number(f"{folder}/max_link_width")),
-    )
-    return fill_in(device, Device(address=device.address, link=link))
-
-
-def _decode(files: FileTree, folder: str, address: str) -> tuple[Device, list[Bar] | None]:
-    with files.open(f"{folder}/config") as read:
-        if read is None:
-            return Device(address=address), None
-        device = decode_config(address, read)
-        has_bars = device.bar_registers_zero is not None
-        return device, memory_bar_registers(read) if has_bars else None
+def add_registers(folder: Folder, facts: Facts) -> None:
+    """What the kernel said comes first, since a dead device's registers say nothing."""
+    with folder.open("config") as read:
+        decoded, registers = decode_config(read) if read else ({}, None)
+    facts |= {name: value for name, value in decoded.items() if facts.get(name) is None}
+    facts["bars"] = with_dropped_bars(facts.get("bars"), registers)
+    if facts.get("driver") == "amdgpu" and facts["power_state"] == "D0" and facts.get("responds"):
+        facts["busy_percent"] = folder.number("gpu_busy_percent")
+    link = facts.get("link")
+    if facts.get("port_type") == "conventional" or (link and link.max_gen):
+        return
+    # Without root, or for a dead device, these files are all there is to know.
+    if (vendor := folder.number("subsystem_vendor", 16)) and vendor < 0xFFFF:
+        facts |= subsystem_facts(((folder.number("subsystem_device", 16) or 0) << 16) + vendor)
+    if facts.get("responds") is not False:
+        from_files = LinkEnd(
+            gen=generation_of(folder.text("current_link_speed")),
+            width=valid_width(folder.number("current_link_width")),
+            max_gen=generation_of(folder.text("max_link_speed")),
+            max_width=valid_width(folder.number("max_link_width")),
+        )
+        facts["link"] = fill_in(link, from_files) if link else from_files
 
 
 def _bars(resource: str | None) -> tuple[Bar, ...] | None:
     if resource is None:
         return None
     bars = []
-    for index, line in enumerate(resource.splitlines()[:6]):
+    for index, line in enumerate(resource.split("\n", 6)[:6]):
+        if line == _NO_RESOURCE:
+            continue
         try:
-            start, end, flags = (abs(int(number, 16)) for number in line.split())
+            start, end, flags = [abs(int(number, 16)) for number in line.split()]
         except ValueError:
             return None
         if flags or end:
@@ -205,12 +225,18 @@ def _bars(resource: str | None) -> tuple[Bar, ...] | None:
     return tuple(bars)
 
 
-def aer_counters(files: FileTree, folder: str) -> AerCounters | None:
+def aer_counters(folder: Folder) -> AerCounters | None:
+    texts = [folder.text(name) for name in _AER_FILES]
+    return _parse_counters(*texts) if any(texts) else None
+
+
+@lru_cache(maxsize=16)
+def _parse_counters(*texts: str | None) -> AerCounters | None:
+    """Most functions have the same: all zero."""
     counters = {}
-    for severity in AER_SEVERITIES:
-        text = files.text(f"{folder}/aer_dev_{severity}") or ""
+    for severity, text in zip(AER_SEVERITIES, texts, strict=True):
         # Older kernels put spaces in the names.
-        if rows := re.findall(r"^(.+) (\d{1,20})$", text, re.MULTILINE):
+        if rows := re.findall(r"^(.+) (\d{1,20})$", text or "", re.MULTILINE):
             counters[severity] = {name: int(count) for name, count in rows}
     return AerCounters(**counters) if counters else None
 
@@ -225,15 +251,18 @@ def _slot_names(files: FileTree) -> dict[str, str]:
 class IommuReader:
     def __init__(self, files: FileTree, cmdline: str | None) -> None:
         self._files = files
+        self._modes: dict[str, IommuMode | None] = {}
         # A partial copy may have left the groups out; then a missing link proves nothing.
         self._lists_groups = files.exists("sys/kernel/iommu_groups")
         self._passthrough = bool({"iommu=pt", "iommu.passthrough=1"} & {*(cmdline or "").split()})
 
-    def read(self, folder: str) -> dict[str, Any]:
-        group = self._files.link_name(f"{folder}/iommu_group")
+    def read(self, folder: Folder, with_mode: bool = True) -> Facts:
+        group = folder.link_name("iommu_group")
         if group is None or not re.fullmatch("[0-9]{1,9}", group):
-            off = self._lists_groups and not self._files.exists(f"{folder}/iommu_group")
+            off = with_mode and self._lists_groups and not folder.exists("iommu_group")
             return {"iommu": "off" if off else None}
-        kind = self._files.text(f"sys/kernel/iommu_groups/{group}/type")
-        mode = _IOMMU_MODES.get(kind) if kind else "pt" if self._passthrough else None
-        return {"iommu_group": int(group), "iommu": mode}
+        if with_mode and group not in self._modes:
+            kind = self._files.folder(f"sys/kernel/iommu_groups/{group}").text("type")
+            usual: IommuMode | None = "pt" if self._passthrough else None
+            self._modes[group] = _IOMMU_MODES.get(kind) if kind else usual
+        return {"iommu_group": int(group), "iommu": self._modes[group] if with_mode else None}

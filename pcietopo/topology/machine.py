@@ -54,7 +54,11 @@ class Machine:
         self.nvswitches = [a for a, node in self.nodes.items() if NVSWITCH.match(node.device)]
         places = {a: self.rig.place(gpu.position) for a, gpu in self.gpus.items()}
         self.labels = {a: place.label for a, place in places.items() if place and place.label}
-        self.demands = {a: self.rig.demands(gpu.position) for a, gpu in self.gpus.items()}
+        usual = self.rig.demands(None)
+        self.demands = {
+            address: self.rig.demands(place.position) if place else usual
+            for address, place in places.items()
+        }
         self.declared_risers: dict[str, int] = {
             address: asked.riser for address, asked in self.demands.items() if asked.riser
         }

@@ -11,9 +11,10 @@ from pcietopo.measure.join import find_gpu
 from pcietopo.measure.probe import codes
 from pcietopo.measure.probe.driver import BufferPlan, Driver, Trouble, Unable
 from pcietopo.model.address import short_address
+from pcietopo.model.device import PASSTHROUGH_DRIVERS
 from pcietopo.model.measurement import Fault, NamedGpu
 from pcietopo.model.snapshot import DriverGpu, cpu_numbers
-from pcietopo.sources.live import PASSTHROUGH_DRIVERS, is_of_this_machine
+from pcietopo.sources.live import is_of_this_machine
 from pcietopo.topology.links import narrowest_link
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint

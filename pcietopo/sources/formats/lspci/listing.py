@@ -9,7 +9,7 @@ from pcietopo.hardware.ids import NVIDIA
 from pcietopo.model.address import parse_address
 from pcietopo.model.device import Device
 from pcietopo.model.snapshot import Snapshot
-from pcietopo.sources.config_space import decode_config, memory_bar_registers, with_dropped_bars
+from pcietopo.sources.config_space import decode_config, with_dropped_bars
 from pcietopo.sources.formats.lspci.identity import parse_class, parse_description
 from pcietopo.sources.formats.lspci.verbose import has_extended_capabilities, parse_verbose
 from pcietopo.sources.limits import MOST_FUNCTIONS, MOST_REPEATS, counting_gpus, refuse_over
@@ -141,9 +141,10 @@ def _with_hex(verbose: Device, config: bytes) -> Device:
     def read(offset: int, size: int) -> bytes:
         return config[offset : offset + size]
 
-    decoded = decode_config(verbose.address, read)
-    if decoded.bar_registers_zero is not None:
-        verbose = with_dropped_bars(verbose, memory_bar_registers(read))
+    facts, registers = decode_config(read)
+    decoded = Device(
+        address=verbose.address, bars=with_dropped_bars(verbose.bars, registers), **facts
+    )
     # The registers are the source of what the text says, so they win.
     device = fill_in(decoded, verbose)
     if device.virtual_function is None and device.memory_enabled:

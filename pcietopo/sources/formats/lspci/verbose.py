@@ -153,8 +153,6 @@ def _express(text: _Text) -> dict[str, Any]:
     return {
         "port_type": port_type,
         "link": link,
-        "max_payload": text.number(r"^DevCap: MaxPayload "),
-        "payload": text.number(r"^MaxPayload "),
         "slot_number": text.number(r"^Slot #"),
         "atomics": _atomics(text),
     }
