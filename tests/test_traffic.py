@@ -174,3 +174,37 @@ def test_the_diagram_shows_flows_and_full_links(tree):
     for words in ("up 7.88 of 7.88 GB/s, full", "to NIC 07:00.0, direct: 31.5", "upper bounds"):
         assert words in svg.stdout
     assert dot.count("dir=forward") == 1
+
+
+def test_a_nics_two_ports_share_its_one_link(machine):
+    topo = machine(root_port(gpu()), root_port(gpu()), root_port(nic(width=8), nic(width=8)))
+    report = pcietopo.traffic(topo, ["0:03:00.0", "1:03:00.1"])
+    assert rates(report) == near(GEN4 / 4, GEN4 / 4)
+
+
+def test_three_v100s_of_a_dgx2_share_their_six_links(machine):
+    topo = machine(*(root_port(gpu("10de:1db8")) for _ in range(3)))
+    addresses = [card.address for card in topo.gpus]
+    each = [
+        {"nvlinks": None, "peers": [{"peer": p, "smi_label": "NV6"} for p in addresses if p != own]}
+        for own in addresses
+    ]
+    assert rates(pcietopo.traffic(with_driver(topo, each=each), ["0:1", "0:2"])) == [75, 75]
+
+
+def test_an_unknown_route_stays_unknown_with_no_switch(saved):
+    topo = pcietopo.load(saved("\tGPU0\tGPU1\nGPU0\t X \tPHB\nGPU1\tPHB\t X \n"))
+    assert pcietopo.traffic(topo, "0:1").flows[0].route == "unknown"
+
+
+def test_many_flows_show_both_cases_too(tree):
+    folder = tree(root_port(switch(*(gpu() for _ in range(5)))), root=False)
+    said = prose(run("traffic", "--pattern", "all-to-all", "--from", folder))
+    # Direct, four flows leave each card; via the CPU, all twenty cross the uplink.
+    assert "if direct if via-cpu 20 unknown ? 7.88 1.5" in said
+
+
+def test_a_missing_figure_is_explained(tree):
+    folder = tree(box(), guest=True)
+    assert "has no figure where" in prose(run("traffic", "0:1", "--from", folder))
+    assert "The total is not known" in run("traffic", "0:1", "--from", folder, "--dot").stdout

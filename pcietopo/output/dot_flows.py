@@ -59,13 +59,20 @@ class Overlay:
     def captions(self) -> list[str]:
         if self._report is None:
             return []
-        totals = [
-            f"{words.rate(case.total_ceiling_gbs)} GB/s if unknown routes are {case.name}"
-            for case in self._report.cases
-        ] or [f"{words.rate(self._report.total_ceiling_gbs)} GB/s"]
         full = (k for k in self._report.links if k.kind == "socket" and k.saturated)
         sockets = [f"Full: {link.description}." for link in full]
-        return [f"In total at most {', or '.join(totals)}. Rates are upper bounds.", *sockets]
+        return [f"{_total_words(self._report)} Rates are upper bounds.", *sockets]
+
+
+def _total_words(report: TrafficReport) -> str:
+    if report.total_ceiling_gbs is not None:
+        return f"In total at most {words.rate(report.total_ceiling_gbs)} GB/s."
+    totals = [
+        f"{words.rate(case.total_ceiling_gbs)} GB/s if unknown routes are {case.name}"
+        for case in report.cases
+        if case.total_ceiling_gbs is not None
+    ]
+    return f"In total at most {', or '.join(totals)}." if totals else "The total is not known."
 
 
 def _load_words(link: LinkLoad) -> str:

@@ -2,19 +2,21 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from rich.console import Console
 from rich.text import Text
 
 from pcietopo.health.places import by_index, listing
-from pcietopo.model.address import short_address, shorten_addresses
+from pcietopo.model.address import is_placeholder, short_address, shorten_addresses
 from pcietopo.model.plans import Flow, PickReport, TrafficReport
 from pcietopo.output import words
 from pcietopo.output.terminal import ROUTE_STYLES, plain, print_columns, print_notes, say
 from pcietopo.topology.machine import Machine
 
 _MOST_ROWS = 16
+# What 80 columns leave beside the longest what-if.
+_MOST_ROUTE_LETTERS = 36
 
 
 def print_traffic(console: Console, machine: Machine, report: TrafficReport) -> None:
@@ -23,7 +25,7 @@ def print_traffic(console: Console, machine: Machine, report: TrafficReport) -> 
     if len(report.flows) <= _MOST_ROWS:
         print_columns(console, _rows(machine, report, marks), right=range(2, 3 + len(report.cases)))
     else:
-        _print_classes(console, report.flows)
+        _print_classes(console, report)
         marks = dict.fromkeys(marks, "-")
     loads = {link.description: link for link in report.links}
     if marks:
@@ -51,27 +53,34 @@ def _rows(machine: Machine, report: TrafficReport, marks: dict[str, str]) -> lis
     headings = ["flow", "route", "GB/s", *(f"if {case.name}" for case in report.cases), "held by"]
     rows = [[plain(heading, "bold") for heading in headings]]
     for number, flow in enumerate(report.flows):
-        rates = [flow.ceiling_gbs, *(case.flows[number].ceiling_gbs for case in report.cases)]
         rows.append(
             [
                 plain(" to ".join(words.flow_end(machine, end) for end in (flow.src, flow.dst))),
                 plain(flow.route, ROUTE_STYLES.get(flow.route, "")),
-                *(plain(words.rate(rate)) for rate in rates),
+                *map(plain, _rates(report, number)),
                 plain(marks.get(flow.bottleneck or "", "")),
             ]
         )
     return rows
 
 
-def _print_classes(console: Console, flows: Sequence[Flow]) -> None:
-    classes = Counter((flow.route, words.rate(flow.ceiling_gbs)) for flow in flows)
-    rows = [[plain(heading, "bold") for heading in ("flows", "route", "GB/s each")]]
+def _rates(report: TrafficReport, number: int) -> list[str]:
+    """Of one flow: as it is, then in each case."""
+    lists = [report.flows, *(case.flows for case in report.cases)]
+    return [words.rate(flows[number].ceiling_gbs) for flows in lists]
+
+
+def _print_classes(console: Console, report: TrafficReport) -> None:
+    classes = Counter((flow.route, *_rates(report, n)) for n, flow in enumerate(report.flows))
+    headings = ["flows", "route", "GB/s each", *(f"if {case.name}" for case in report.cases)]
+    rows = [[plain(heading, "bold") for heading in headings]]
     rows += [[plain(str(number)), *map(plain, row)] for row, number in classes.items()]
-    print_columns(console, rows, right=(0, 2))
+    print_columns(console, rows, right=(0, 2, 3, 4))
 
 
 def _total(name: str, gbs: float | None, flows: Iterable[Flow]) -> list[Text]:
     routes = ", ".join(dict.fromkeys(flow.route for flow in flows))
+    routes = routes if len(routes) <= _MOST_ROUTE_LETTERS else "several"
     return [plain(name), plain(words.rate(gbs)), plain(routes)]
 
 
@@ -85,8 +94,8 @@ def print_pick(console: Console, machine: Machine, report: PickReport) -> None:
     for address in report.gpus:
         gpu, nic = machine.record(machine.gpus[address]), report.nics.get(address)
         near = f", nearest NIC {short_address(nic)}" if nic else ""
-        card = f"{short_address(address)} {words.labelled_name(gpu)}{near}"
-        say(console, card, first=f"GPU {gpu.index} ")
+        at = "" if is_placeholder(address) else f"{short_address(address)} "
+        say(console, f"{at}{words.labelled_name(gpu)}{near}", first=f"GPU {gpu.index} ")
     console.print()
     if len(report.ring) > 2:
         say(console, " ".join(str(machine.index_of[a]) for a in report.ring), first="Ring: ")

@@ -50,7 +50,11 @@ def plan_traffic(machine: Machine, wanted: Sequence[Ends]) -> dict[str, Any]:
         "links": outcome.links,
         "cases": [case.alternative(route, {}) for route, case in cases.items()],
         "what_ifs": list(_what_ifs(machine, wanted, [outcome, *cases.values()])),
-        "notes": [_UPPER_BOUNDS, *doubts(machine, wanted, outcome)],
+        "notes": [
+            _UPPER_BOUNDS,
+            *_without_figure(cases.get("direct", outcome)),
+            *doubts(machine, wanted, cases.get("via-cpu", outcome)),
+        ],
     }
 
 
@@ -67,8 +71,9 @@ def run_flows(machine: Machine, wanted: Sequence[Ends]) -> tuple[Outcome, dict[s
 
     direct = outcome("direct")
     is_unknown = [routing is not None and routing.route == "unknown" for routing in routings]
-    if not any(is_unknown) or (bounced := outcome("via-cpu")).gist == direct.gist:
+    if not any(is_unknown):
         return direct, {}
+    bounced = outcome("via-cpu")
     flows = [
         one.model_copy(
             update=({"route": "unknown"} if unknown else {})
@@ -79,7 +84,8 @@ def run_flows(machine: Machine, wanted: Sequence[Ends]) -> tuple[Outcome, dict[s
     ]
     links = [link for link in direct.links if link in bounced.links]
     total = direct.total_gbs if direct.total_gbs == bounced.total_gbs else None
-    return Outcome(flows, links, total), {"direct": direct, "via-cpu": bounced}
+    cases = {} if bounced.gist == direct.gist else {"direct": direct, "via-cpu": bounced}
+    return Outcome(flows, links, total), cases
 
 
 def _host_way(machine: Machine, ends: Ends) -> Way:
@@ -134,6 +140,15 @@ def _what_ifs(
         if outcome.gist not in seen and outcome.total_gbs is not None:
             seen.append(outcome.gist)
             yield outcome.alternative(" ".join(f"{k}={v}" for k, v in assume.items()), assume)
+
+
+def _without_figure(outcome: Outcome) -> Iterator[str]:
+    unread = [flow.ceiling_gbs is None for flow in outcome.flows]
+    if any(unread):
+        yield (
+            "A flow has no figure where a link on its way, or that link's rate, is not known."
+            + ("" if all(unread) else " What it takes from the others is left out.")
+        )
 
 
 def doubts(machine: Machine, wanted: Sequence[Ends], outcome: Outcome) -> Iterator[str]:

@@ -1,8 +1,9 @@
 """The directed links that a flow crosses."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from pcietopo.hardware.gpu_models import find_model
 from pcietopo.model.plans import Direction
 from pcietopo.model.results import Route
 from pcietopo.rules.case import Case
@@ -47,10 +48,10 @@ def peer_way(routing: Routing, if_unknown: Route = "unknown") -> Way:
     if route == "direct" and case.switch and not case.machine.virtual:
         shared = {link.lower for link in case.src.links} & {link.lower for link in case.dst.links}
         up, down = ([k for k in end.links if k.lower not in shared] for end in case.ends)
-        return Way(route, _over_pcie(up, down))
+        return Way(route, _over_pcie(case.machine, up, down))
     if route in ("via-cpu", "staged") and case.cpu_links:
         # The two copies of a staged flow overlap, so it loads the links as a bounced one does.
-        channels = _over_pcie(case.src.links, case.dst.links)
+        channels = _over_pcie(case.machine, case.src.links, case.dst.links)
         return Way(route, channels and channels + _between_sockets(case))
     return Way(routing.route, None)
 
@@ -60,19 +61,29 @@ def host_way(machine: Machine, end: Endpoint, to_host: bool) -> Way:
     if machine.state(end) == "lost":
         return Way("blocked", None)
     links = machine.host_links(end) or []
-    return Way("host", _over_pcie(links, []) if to_host else _over_pcie([], links))
+    up, down = (links, []) if to_host else ([], links)
+    return Way("host", _over_pcie(machine, up, down))
 
 
-def _over_pcie(up: list[PhysicalLink], down: list[PhysicalLink]) -> tuple[Channel, ...] | None:
+def _over_pcie(
+    machine: Machine, up: list[PhysicalLink], down: list[PhysicalLink]
+) -> tuple[Channel, ...] | None:
     if narrowest_link(up + down) is None:
         return None
     legs: tuple[tuple[list[PhysicalLink], Direction], ...] = (up, "up"), (down[::-1], "down")
     return tuple(
         Channel("pcie", link.lower, way, None, link.ceiling_gbs, f"{link.description}, {way}")
         for links, way in legs
-        for link in links
+        for link in (_to_first_function(machine, link) for link in links)
         if link.ceiling_gbs
     )
+
+
+def _to_first_function(machine: Machine, link: PhysicalLink) -> PhysicalLink:
+    """A card's functions, such as a NIC's two ports, are all on one link."""
+    port = machine.nodes.get(link.upper or "")
+    first = port.children[0].address if port else link.lower
+    return link if first == link.lower else replace(link, lower=first)
 
 
 def _between_sockets(case: Case) -> tuple[Channel, ...]:
@@ -111,4 +122,6 @@ def _is_switched_by_count(case: Case) -> bool:
         return False
     labels = (peer.smi_label or "" for peer in gpu.peers)
     shown = sum(int(label[2:]) for label in labels if label.startswith("NV"))
-    return shown > (sum(link.active for link in gpu.nvlinks or ()) or _MOST_NVLINKS_OF_A_GPU)
+    model = find_model(case.src.node.device)
+    own = sum(link.active for link in gpu.nvlinks or ()) or (model.links if model else None)
+    return shown > (own or _MOST_NVLINKS_OF_A_GPU)
