@@ -22,7 +22,7 @@ from pcietopo.plan.traffic.sharing import share
 from pcietopo.plan.traffic.ways import peer_way
 from pcietopo.rules.case import Case
 from pcietopo.rules.routing import Routing
-from tests.support import prose, run, shared, with_driver
+from tests.support import lspci, prose, run, shared, with_driver
 
 ROUTES = {"nvlink": 0, "direct": 1, "via-cpu": 2, "staged": 3}
 
@@ -165,7 +165,7 @@ def test_unread_acs_counts_as_the_worse_case(machine):
 
 def test_in_a_guest_it_owns_up(tree):
     result = run("pick", 2, "--from", tree(*(root_port(gpu()) for _ in range(3)), guest=True))
-    assert "Neither rates nor routes are known" in prose(result)
+    assert "rate is not known, so a faster choice may exist" in prose(result)
 
 
 @pytest.mark.parametrize("arguments", [[0], [5], [4, "--exclude", "1"], [2, "--exclude", "9"]])
@@ -226,3 +226,71 @@ def test_nccls_level_is_set_only_where_its_default_is_wrong(machine, parts, opti
     topo = machine(*parts, **options)
     assert pcietopo.pick(with_driver(topo), len(topo.gpus)).env.get("NCCL_P2P_LEVEL") == level
     assert "NCCL_P2P_LEVEL" not in pcietopo.pick(with_driver(topo, "gpu"), len(topo.gpus)).env
+
+
+def test_the_level_is_not_raised_while_the_iommu_may_be_translating(tree, saved):
+    listing = lspci(tree(*apart(3), iommu="DMA"), "-Dvvvnnxxxx")
+    topo = with_driver(pcietopo.load(saved(listing)))
+    assert "NCCL_P2P_LEVEL" not in pcietopo.pick(topo, 3).env
+
+
+def test_a_riser_is_avoided_where_no_whole_rate_is_known(machine):
+    topo = machine(*map(root_port, [gpu(lanes=1), gpu(), gpu()]), guest=True)
+    indexes, report = picked(topo, 2)
+    assert (indexes, report.runner_up_loses) == ([1, 2], "It has a slower PCIe link.")
+    assert picked(topo, 1)[0] == [1]
+
+
+def test_a_rate_that_rests_on_unread_acs_says_so(machine):
+    trays = (root_port(switch(gpu(), gpu(), gpu())) for _ in range(2))
+    report = pcietopo.pick(machine(*trays, root=False), 4)
+    # Via the CPU, four flows leave each switch; direct, two do.
+    assert "up to 7.88 GB/s" in report.reason
+    assert "if they are direct, up to 15.8 GB/s" in report.reason
+    assert any("the pick may differ" in note for note in report.notes)
+
+
+@pytest.mark.parametrize("driver", ["vfio-pci", "nouveau", None])
+def test_a_card_that_the_driver_lacks_is_neither_picked_nor_counted(machine, driver):
+    topo = machine(*map(root_port, [gpu(driver=driver), gpu(), gpu()]))
+    indexes, report = picked(topo, 2)
+    assert (indexes, report.env["CUDA_VISIBLE_DEVICES"]) == ([1, 2], "0,1")
+    assert pcietopo.pick(topo, 3).env == {}
+
+
+def test_a_tie_does_not_mix_vendors_and_half_a_set_is_not_named(tree):
+    folder = tree(*map(root_port, [radeon(), gpu(RTX_3090), gpu(RTX_3090)]))
+    indexes, report = picked(pcietopo.load(folder), 2)
+    assert (indexes, report.runner_up_loses) == ([1, 2], "It mixes vendors.")
+    result = run("pick", 3, "--from", folder, "--env")
+    assert (result.exit_code, result.stdout) == (3, "")
+
+
+def test_indexes_are_not_trusted_beside_a_lost_gpu(machine):
+    each = [{"index": 0, "lost": True}, {"index": 1}, {"index": 2}]
+    assert pcietopo.pick(with_driver(machine(*apart(3)), each=each), 1).env == {}
+
+
+def test_two_gpus_get_two_nic_cards_and_one_gets_the_faster(machine):
+    topo = machine(root_port(switch(gpu(), gpu(), port(nic(width=8), nic(width=8)), nic())))
+    assert [*pcietopo.pick(topo, 2).nics.values()] == ["0000:06:00.0", "0000:05:00.0"]
+
+
+# NVLinks between the V100s of a DGX-1: two quads, each fully joined, and four rungs.
+CUBE_MESH = {"01": 1, "02": 1, "03": 2, "12": 2, "13": 1, "23": 2, "04": 2, "15": 2}
+CUBE_MESH |= {"45": 1, "46": 1, "47": 2, "56": 2, "57": 1, "67": 2, "26": 1, "37": 1}
+
+
+@pytest.mark.parametrize(("n", "links"), [(2, 2), (3, 1), (4, 1), (6, 1), (8, 2)])
+def test_a_cube_mesh_from_nvidia_smis_matrix_alone(saved, n, links):
+    def count(a, b):
+        return CUBE_MESH.get(f"{min(a, b)}{max(a, b)}", 0)
+
+    rows = [["", *(f"GPU{a}" for a in range(8))]]
+    for a in range(8):
+        cells = (f"NV{count(a, b)}" if count(a, b) else "SYS" for b in range(8))
+        rows.append([f"GPU{a}", *(" X " if a == b else c for b, c in enumerate(cells))])
+    topo = pcietopo.load(saved("".join("\t".join(row) + "\n" for row in rows)))
+    index = {card.address: card.index for card in topo.gpus}
+    ring = [index[address] for address in pcietopo.pick(topo, n).ring]
+    assert min(map(count, ring, ring[1:] + ring[:1])) == links

@@ -79,10 +79,11 @@ def pick(source: Source, n: int, exclude: tuple[str, ...], env: bool, as_json: b
     if not env:
         print_report(topo, report, as_json, lambda out: print_pick(out, topo._machine, report))
         return
-    click.echo(shell_lines(report.env), nl=False)
+    are_named = any(name.endswith("VISIBLE_DEVICES") for name in report.env)
+    click.echo(shell_lines(report.env if are_named else {}), nl=False)
     doubts = [report.reason] if report.ceiling_gbs is None else []
     terminal.print_notes(terminal.make_console(stderr=True), doubts + report.notes, gap=False)
-    sys.exit(0 if any(name.endswith("VISIBLE_DEVICES") for name in report.env) else EXIT_UNABLE)
+    sys.exit(0 if are_named else EXIT_UNABLE)
 
 
 @click.command(epilog="Example: sudo pcietopo export rig -o rig.toml")

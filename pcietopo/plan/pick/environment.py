@@ -6,9 +6,10 @@ from itertools import groupby, permutations
 
 from pcietopo.hardware.classes import may_use_rdma
 from pcietopo.hardware.ids import ATI, NVIDIA
-from pcietopo.model.address import is_placeholder
+from pcietopo.model.address import bus_of, is_placeholder
 from pcietopo.model.results import Pair
 from pcietopo.model.snapshot import cpu_numbers
+from pcietopo.plan.pick.candidates import is_undriven
 from pcietopo.rules.case import Case
 from pcietopo.rules.predict import predict_pair
 from pcietopo.rules.routing import Routing
@@ -25,10 +26,14 @@ _NCCL_LEVELS = ("NVL", "PIX", "PXB", "PHB", "SYS")
 
 def variables(machine: Machine, gpus: Sequence[Endpoint], notes: list[str]) -> Variables:
     nvidia, amd = ([g for g in gpus if g.node.device.vendor_id == v] for v in (NVIDIA, ATI))
-    found = _cuda_devices(machine, nvidia, notes) if nvidia else {}
-    found |= _hip_devices(machine, amd, notes) if amd else {}
-    if len(nvidia) + len(amd) < len(gpus):
+    cuda = _cuda_devices(machine, nvidia, notes) if nvidia else {}
+    hip = _hip_devices(machine, amd, notes) if amd else {}
+    has_others = len(nvidia) + len(amd) < len(gpus)
+    if has_others:
         notes.append("Variables are given for NVIDIA's and AMD's GPUs only.")
+    # Naming only some of them would start the job on another set.
+    is_whole = not has_others and bool(cuda) == bool(nvidia) and bool(hip) == bool(amd)
+    found = cuda | hip if is_whole else {}
     return found | (_nccl_level(machine, nvidia, notes) if len(nvidia) > 1 else {})
 
 
@@ -44,12 +49,16 @@ def _uuids(machine: Machine, gpus: Sequence[Endpoint]) -> str | None:
 def _cuda_devices(machine: Machine, gpus: Sequence[Endpoint], notes: list[str]) -> Variables:
     if uuids := _uuids(machine, gpus):
         return {"CUDA_VISIBLE_DEVICES": uuids}
+    cards = [gpu for gpu in machine.gpus.values() if gpu.node.device.vendor_id == NVIDIA]
+    # Whether CUDA still counts a lost card depends on when it was lost.
+    if any(machine.state(gpu) == "lost" for gpu in cards):
+        notes.append("With a GPU off the bus CUDA's numbers are in doubt, and no UUIDs were read.")
+        return {}
     indexes = _joined([machine.record(gpu).driver_index for gpu in gpus])
     if indexes is None:
-        cards = [gpu for gpu in machine.gpus.values() if gpu.node.device.vendor_id == NVIDIA]
         driven = [gpu for gpu in cards if gpu.node.device.driver in ("nvidia", None)]
-        # Whether CUDA still counts a lost card depends on when it was lost.
-        if not set(gpus) <= set(driven) or any(machine.state(gpu) == "lost" for gpu in cards):
+        driven = [gpu for gpu in driven if not is_undriven(machine, gpu)]
+        if not set(gpus) <= set(driven):
             notes.append("CUDA's numbers for these GPUs are not known. Ask with the driver loaded.")
             return {}
         indexes = ",".join(str(driven.index(gpu)) for gpu in gpus)
@@ -60,6 +69,9 @@ def _cuda_devices(machine: Machine, gpus: Sequence[Endpoint], notes: list[str]) 
 def _hip_devices(machine: Machine, gpus: Sequence[Endpoint], notes: list[str]) -> Variables:
     """HIP counts in KFD's order, which the PCI tree does not show."""
     if indexes := _joined([machine.record(gpu).driver_index for gpu in gpus]):
+        # Only KFD gives a minor.
+        if any(machine.driver[gpu.address].minor is None for gpu in gpus):
+            notes.append("These are another tool's numbers, not KFD's, so HIP's may differ.")
         return {"HIP_VISIBLE_DEVICES": indexes}
     notes.append(
         "HIP's numbers for these GPUs are not known: KFD was not read, or they are partitioned."
@@ -84,8 +96,10 @@ def _nccl_level(machine: Machine, gpus: Sequence[Endpoint], notes: list[str]) ->
             "NCCL_P2P_LEVEL keeps NCCL off PCIe routes that may hang or lose data. "
             "`pcietopo check` has the cure."
         )
-        return {"NCCL_P2P_LEVEL": _NCCL_LEVELS[min(harmful) - 1]}
-    if harmful or not (platform and platform.zen) or len(gpus) == 2:
+        # Never above the default, which would open routes in place of closing them.
+        return {"NCCL_P2P_LEVEL": _NCCL_LEVELS[min(min(harmful) - 1, _NCCL_LEVELS.index("PXB"))]}
+    may_translate = any(gpu.node.device.iommu not in ("off", "pt") for gpu in gpus)
+    if harmful or may_translate or not (platform and platform.zen) or len(gpus) == 2:
         return {}
     far = [(distance, pair) for distance, pair in pairs if distance > _NCCL_LEVELS.index("PXB")]
     levels = {distance for distance, _ in far}
@@ -128,7 +142,7 @@ def local_cpus(machine: Machine, gpus: Sequence[Endpoint]) -> str | None:
 
 
 def nearest_nics(machine: Machine, gpus: Sequence[Endpoint]) -> dict[str, str]:
-    """For each GPU. Among NICs that are as near, one that no other GPU has yet."""
+    """For each GPU. Among NICs that are as near, a card that no other GPU has; then the fastest."""
     nics = [
         nic
         for nic in machine.nics.values()
@@ -137,14 +151,15 @@ def nearest_nics(machine: Machine, gpus: Sequence[Endpoint]) -> dict[str, str]:
     nics = [nic for nic in nics if may_use_rdma(nic.node.device)] or nics
     found: dict[str, str] = {}
 
-    def nearness(gpu: Endpoint, nic: Endpoint) -> tuple[int, ...]:
+    def nearness(gpu: Endpoint, nic: Endpoint) -> tuple[float, ...]:
         case = Case(machine, gpu, nic)
         return (
             len(case.trunk),
             gpu.node.root_bus == nic.node.root_bus,
             len(set(case.numa_nodes or ())) == 1,
             case.same_socket is True,
-            -[*found.values()].count(nic.address),
+            -[*map(bus_of, found.values())].count(bus_of(nic.address)),
+            nic.link.ceiling_gbs or 0,
         )
 
     for gpu in gpus if nics and not machine.virtual else ():

@@ -60,7 +60,7 @@ class Search:
         return found
 
     def merit(self, ring: Ring) -> tuple[float, int, int]:
-        return round(ring.rate, 6), -ring.rank, -len({self._numa[gpu] for gpu in ring.order})
+        return round(ring.rate, 9), -ring.rank, -len({self._numa[gpu] for gpu in ring.order})
 
     def _on_fewer_nodes(self, than: int) -> Iterator[list[int]]:
         sizes = Counter(self._numa)
