@@ -9,6 +9,7 @@ import networkx as nx
 import pytest
 
 import pcietopo
+from fixtures import outputs
 from fixtures.builder import root_bus
 from fixtures.parts import aer, gpu, nic, radeon, root_port, switch
 from pcietopo.sources.rig_file import tomllib
@@ -199,3 +200,20 @@ def test_stored_files_meet_the_schema(validate):
     validate(json.loads(run("verify", files[-1], "--json").stdout), "VerifyReport")
     with pytest.raises(jsonschema.ValidationError):
         validate({"gpuz": 8}, "Rig")
+
+
+def test_nccl_xml_does_not_put_two_sockets_under_one_cpu(tree, saved):
+    result = run("export", "nccl", "--from", saved(lspci(tree(*nested()), "-tvnn")))
+    assert (result.exit_code, "NUMA nodes were not read" in prose(result)) == (2, True)
+    one_bus = saved(lspci(tree(root_port(switch(gpu(), gpu()))), "-tvnn"))
+    text = pcietopo.export(pcietopo.load(one_bus), "nccl").text
+    # A tree names no bridge. NCCL reads their ids itself, unless the file gives some.
+    assert ('numaid="-1"' in text, "0x0000" in text) == (True, False)
+
+
+def test_invented_addresses_are_kept_out_or_owned_up_to(saved):
+    topo = pcietopo.load(saved(outputs.TOPO_M))
+    metrics = pcietopo.export(topo, "prometheus").text
+    assert ("fff" in metrics, 'src="GPU 0",dst="GPU 1"' in metrics) == (False, True)
+    for kind in ("graphml", "ansible"):
+        assert "start with fff" in pcietopo.export(topo, kind).notes[0]

@@ -3,6 +3,7 @@
 from pydantic_core import to_json
 
 from pcietopo.health.run import Policy, run_checks
+from pcietopo.output.exports.notes import placeholder_notes
 from pcietopo.rules.predict import every_pair
 from pcietopo.topology.gaps import find_gaps
 from pcietopo.topology.machine import Machine
@@ -22,4 +23,4 @@ def local_facts(machine: Machine) -> tuple[str, list[str]]:
         "pairs": [pair.model_dump(include=_OF_A_PAIR) for pair in every_pair(machine)],
         "check": run_checks(machine, Policy()),
     }
-    return to_json(facts, indent=1).decode() + "\n", []
+    return to_json(facts, indent=1).decode() + "\n", placeholder_notes(machine.gpus)

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from pcietopo.output.escape import printable
+from pcietopo.output.exports.notes import placeholder_notes
 from pcietopo.topology.machine import Machine
 
 
@@ -16,7 +17,7 @@ def graphml_text(machine: Machine) -> tuple[str, list[str]]:
     graph: nx.Graph[str] = nx.Graph()
     graph.add_nodes_from((node, _plain(data)) for node, data in whole.nodes(data=True))
     graph.add_edges_from((one, other, _plain(data)) for one, other, data in whole.edges(data=True))
-    return "\n".join(nx.generate_graphml(graph)) + "\n", []
+    return "\n".join(nx.generate_graphml(graph)) + "\n", placeholder_notes(machine.nodes)
 
 
 def _plain(attributes: dict[str, Any]) -> dict[str, Any]:

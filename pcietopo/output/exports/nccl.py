@@ -34,6 +34,7 @@ def topology_xml(
             "no GPU with a known place to export: scan the machine, or give the output of "
             "`sudo lspci -Dvvvnnxxxx`"
         )
+    _insist_on_numa_nodes(machine, list(addresses))
     tree = _Tree(machine, is_for_guest=bool(address_map))
     for card, address in addresses.items():
         tree.add(card, address)
@@ -45,6 +46,18 @@ def topology_xml(
         notes.append("NUMA nodes have the host's numbers. The guest's must match them.")
     indent(tree.root)
     return tostring(tree.root, encoding="unicode") + "\n", notes
+
+
+def _insist_on_numa_nodes(machine: Machine, cards: list[Endpoint]) -> None:
+    """NCCL believes the file, and every device in it must be under some CPU."""
+    sockets, was_scanned = machine.sockets, machine.snapshot.host.numa_nodes is not None
+    if was_scanned or all(sockets.numa_node(card.node) is not None for card in cards):
+        return
+    if not all(sockets.same_socket(cards[0].node, card.node) for card in cards):
+        raise UsageError(
+            "NUMA nodes were not read, and NCCL would take all devices to be on one socket: scan "
+            "the machine, or give the output of `sudo lspci -Dvvvnnxxxx`"
+        )
 
 
 def _is_placed(card: Endpoint) -> bool:
@@ -126,8 +139,9 @@ def _pci(parent: Element, node: Node, busid: str, link: PhysicalLink) -> Element
         "subsystem_vendor": device.subsystem_vendor_id,
         "subsystem_device": device.subsystem_id,
     }
-    # NCCL would look in sysfs for what is absent, and a switch may not be there.
-    element.attrib |= {key: f"0x{id or '0000'}" for key, id in ids.items() if id or is_switch}
+    # NCCL looks in sysfs for what is absent, and an invented switch is not there.
+    is_invented = is_switch and busid != node.address
+    element.attrib |= {key: f"0x{id or '0000'}" for key, id in ids.items() if id or is_invented}
     if link.best_gen and link.lanes:
         element.attrib |= {"link_speed": speed_words(link.best_gen), "link_width": str(link.lanes)}
     return element

@@ -8,6 +8,7 @@ from typing import get_args
 from pcietopo.health.cards import active_nvlinks
 from pcietopo.health.errors import slot_tally
 from pcietopo.health.run import Policy, run_checks
+from pcietopo.model.address import is_placeholder
 from pcietopo.model.device import AER_SEVERITIES
 from pcietopo.model.reports import Status
 from pcietopo.output.escape import printable
@@ -17,7 +18,7 @@ from pcietopo.topology.machine import Machine
 Sample = tuple[str, Mapping[str, object], float | None]
 
 METRICS = {
-    "gpus": "GPUs on the PCI bus.",
+    "gpus": "GPUs that were found, lost ones included.",
     "gpu_info": "A GPU's identity and place.",
     "gpu_lost": "1 if the GPU has fallen off the bus.",
     "gpu_link_width": "Lanes of the GPU's slot link now.",
@@ -55,6 +56,11 @@ def _labels(labels: Mapping[str, object]) -> str:
     return "{" + ",".join(f'{key}="{text}"' for key, text in quoted.items()) + "}" if quoted else ""
 
 
+def _address(machine: Machine, address: str) -> str:
+    """``GPU 2`` where the input gives none, since each series needs a label of its own."""
+    return machine.title(machine.gpus[address]) if is_placeholder(address) else address
+
+
 def _bytes(gbs: float | None) -> float | None:
     return None if gbs is None else gbs * 1e9
 
@@ -62,7 +68,7 @@ def _bytes(gbs: float | None) -> float | None:
 def _gpus(machine: Machine) -> Iterator[Sample]:
     yield "gpus", {}, len(machine.gpus)
     for gpu, record in zip(machine.gpus.values(), machine.records, strict=True):
-        at, link = {"address": gpu.address}, record.link
+        at, link = {"address": _address(machine, gpu.address)}, record.link
         identity = {"index", "name", "uuid", "position", "slot", "label", "numa_node"}
         yield "gpu_info", at | record.model_dump(include=identity), 1
         yield "gpu_lost", at, None if record.state is None else record.state == "lost"
@@ -81,7 +87,7 @@ def _gpus(machine: Machine) -> Iterator[Sample]:
 
 def _routes(machine: Machine) -> Iterator[Sample]:
     for pair in every_pair(machine):
-        ends = {"src": pair.src, "dst": pair.dst}
+        ends = {"src": _address(machine, pair.src), "dst": _address(machine, pair.dst)}
         yield "route_info", ends | {"route": pair.route, "confidence": pair.confidence}, 1
         yield "route_ceiling_bytes_per_second", ends, _bytes(pair.ceiling_gbs)
 

@@ -18,7 +18,8 @@ def gres_conf(machine: Machine) -> tuple[str, list[str]]:
         # The minor need not follow PCI order, and Slurm ignores a GPU without its file.
         raise UsageError(
             "gres.conf needs the GPUs' device files, which only their driver names: scan with "
-            "the driver loaded, or add the output of `nvidia-smi -q` with --from"
+            "the driver loaded, or add the output of `nvidia-smi -q` with --from. A partitioned "
+            "AMD card has no one file"
         )
     notes = []
     if others := [gpu for gpu in files if gpu not in gpus]:
