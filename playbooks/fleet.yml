@@ -1,6 +1,6 @@
 # Gathers one file from each host, then holds each to a rig file. docs/provisioning.md explains it.
 #
-#   ansible-playbook -i inventory fleet.yml -e rig=$PWD/rig.toml -e snapshots=$PWD/snapshots
+#   ansible-playbook -i inventory fleet.yml -e "rig='$PWD/rig.toml' snapshots='$PWD/snapshots'"
 #
 # Only the control machine needs pcietopo. Hosts without it give lspci's output.
 - name: Gather and check the PCIe topology
@@ -23,7 +23,6 @@
       ansible.builtin.file:
         path: "{{ item.path }}"
         state: "{{ item.state }}"
-        mode: "0755"
       loop:
         - { path: "{{ snapshots }}", state: directory }
         - { path: "{{ host_file }}.json", state: absent }

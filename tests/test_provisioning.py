@@ -92,7 +92,7 @@ def test_the_playbook_fails_the_bad_host_alone(shell, tmp_path, tree, saved):
         bare={"pcietopo_command": "not-installed", "lspci_command": f"{program('lspci')} {sysfs}"},
     )
     (tmp_path / "rig.toml").write_text("gpus = 4\nmin_width = 16\n")
-    (tmp_path / "out").mkdir()
+    (tmp_path / "out").mkdir(mode=0o700)
     (tmp_path / "out/bare.json").write_text("stale")
     done = shell(
         "ansible-playbook -i inventory fleet.yml -e rig=$PWD/rig.toml -e snapshots=$PWD/out"
@@ -101,6 +101,7 @@ def test_the_playbook_fails_the_bad_host_alone(shell, tmp_path, tree, saved):
     assert (done.returncode, failures) == (2, {"bare": "0", "good": "0", "narrow": "1"}), (
         done.stdout
     )
+    assert (tmp_path / "out").stat().st_mode & 0o777 == 0o700
     assert sorted(os.listdir(tmp_path / "out")) == ["bare.lspci", "good.json", "narrow.json"]
     assert pcietopo.load(tmp_path / "out/good.json").gpus[0].name == name
     assert "narrow: GPU 3 (06:00.0) at x8; 2 others at x16" in shell("pcietopo fleet out").stdout
