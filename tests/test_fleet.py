@@ -3,7 +3,7 @@ import re
 import pytest
 
 import pcietopo
-from fixtures.builder import SKYLAKE, rig
+from fixtures.builder import SKYLAKE, rig, root_bus
 from fixtures.parts import (
     DIRECT,
     REDIRECT,
@@ -115,7 +115,8 @@ def test_an_unreadable_file_is_reported_and_the_rest_go_on(hosts):
     result = run("fleet", folder, folder / "absent")
     assert result.exit_code == 2
     for words in ("node0, node1", "node10.json: damaged JSON", "0 odd, 2 files not read"):
-        assert words in prose(result)
+        # A long path may be wrapped anywhere.
+        assert words.replace(" ", "") in prose(result).replace(" ", "")
     assert "no host could be read" in prose(run("fleet", folder / "node10.json"))
 
 
@@ -124,3 +125,50 @@ def test_a_sysfs_folder_is_one_host_and_like_names_keep_their_paths(tmp_path):
     steps = []
     report = pcietopo.fleet(*folders, progress=lambda done, name: steps.append(done))
     assert (report.groups[0].hosts, steps) == (list(map(str, folders)), [0, 0.5])
+
+
+def test_a_lost_root_bus_does_not_move_the_later_cards(hosts, machine):
+    whole = machine(*(root_bus(root_port(gpu(), slot=slot)) for slot in (1, 2, 3, 4)))
+    left = [d for d in whole.snapshot.devices if d.address[5] != "4"]
+    short = pcietopo.Topology(whole.snapshot.model_copy(update={"devices": tuple(left)}))
+    (line,) = oddities(pcietopo.fleet(hosts(whole, whole, short)))
+    assert line.startswith("node2: slot 2 empty; 2 others with")
+
+
+def test_a_lost_switch_is_told_by_its_slots(hosts):
+    def trays(count):
+        slots = [(1, 2), (3, 4)][:count]
+        return [root_port(switch(*(port(gpu(), slot=n) for n in some))) for some in slots]
+
+    (line,) = oddities(pcietopo.fleet(hosts(trays(2), trays(2), trays(1))))
+    assert line.startswith("node2: slot 3 and slot 4 empty; 2 others with")
+
+
+def test_guests_cards_are_counted_since_their_places_are_invented(hosts, machine):
+    def guest(*cards):
+        return machine(*map(root_port, cards), guest=True)
+
+    usual, shuffled = guest(gpu(), gpu(), gpu(), nic()), guest(nic(), gpu(), gpu(), gpu())
+    short, other = guest(gpu(), gpu()), guest(gpu(RTX_3090))
+    report = pcietopo.fleet(hosts(usual, usual, shuffled, short, other))
+    assert ([len(group.hosts) for group in report.groups], report.missing) == ([4, 1], [])
+    gpus, nics = oddities(report)
+    assert re.match("node3: the host with 2 x .*; 3 others with 3 x ", gpus)
+    assert nics == "node3: the host with 0 RDMA NICs; 3 others with 1 RDMA NIC"
+
+
+def test_a_listing_with_no_tree_is_held_to_the_others_by_count(hosts, tree, saved):
+    good, short = (saved(lspci(tree(*parts), "-nn")) for parts in (node(), node([])))
+    report = pcietopo.fleet(hosts(node(), node(), node()), good, short)
+    (line,) = oddities(report)
+    assert re.match(f"{short.name}: the host with 3 x .*; 4 others with 4 x ", line)
+    assert "the cards' places" in report.missing[0].what
+    (line,) = oddities(pcietopo.fleet(tree(*node([])), good, saved(good.read_text())))
+    assert re.search("the host with 3 x .*; 2 others with 4 x ", line)
+
+
+def test_a_lone_card_in_another_slot_is_odd(hosts):
+    usual = root_port(gpu(), slot=1), root_port(slot=2)
+    moved = root_port(slot=1), root_port(gpu(), slot=2)
+    empty, filled = oddities(pcietopo.fleet(hosts(usual, usual, moved)))
+    assert (empty[:19], filled[:18]) == ("node2: slot 1 empty", "node2: slot 2 with")

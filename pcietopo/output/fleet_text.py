@@ -23,7 +23,7 @@ def print_fleet(console: Console, report: FleetReport) -> None:
             say(console, ", ".join(alike), first="  alike: " if len(group.hosts) > 1 else "  ")
         for host in group.odd:
             for difference in host.differences:
-                say(console, f"{host.host}: {difference.message}", first="  ", style="yellow")
+                say(console, f"{host.host}: {difference.message}", first="- ", style="yellow")
         console.print()
     for file in report.unreadable:
         say(console, file.reason, first="Not read: ")

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from pcietopo.health.places import listing
 from pcietopo.model.plans import Difference, HostGroup, OddHost
+from pcietopo.plan.fleet.buses import align_root_buses
 from pcietopo.plan.fleet.profile import WHOLE_HOST, Profile
 
 # A layout that so many hosts have, and this share of its neighbour's, is a design and no fault.
@@ -13,13 +14,14 @@ _LEAST_SHARE_OF_A_DESIGN = 0.25
 _EMPTY = "empty"
 
 Key = tuple[str, str]
+_INVENTORY = "gpus"
 
 
 def group_hosts(hosts: Sequence[Profile]) -> list[HostGroup]:
     layouts: defaultdict[object, list[Profile]] = defaultdict(list)
-    for host in hosts:
+    for host in align_root_buses(hosts):
         # With no GPU to go by, the board is the layout.
-        layouts[frozenset(host.gpus.items()) or host.board].append(host)
+        layouts[host.is_guest, frozenset(host.gpus.items()) or host.board].append(host)
     groups: list[list[Profile]] = []
     for alike in sorted(layouts.values(), key=lambda same: (-len(same), -len(same[0].gpus))):
         hosts_needed = (
@@ -37,13 +39,20 @@ def group_hosts(hosts: Sequence[Profile]) -> list[HostGroup]:
 
 def _likeness(host: Profile, usual: Profile) -> float:
     """Zero for another kind of machine."""
-    same = len(host.gpus.items() & usual.gpus.items()) / max(len(host.gpus), len(usual.gpus), 1)
-    is_same_board = host.board and host.board == usual.board
-    if host.board and usual.board and not host.board & usual.board:
+    is_other_board = host.board and usual.board and not host.board & usual.board
+    if is_other_board or host.is_guest != usual.is_guest:
         return 0
-    if same >= 0.5 or (is_same_board and host.gpus.keys() <= usual.gpus.keys()):
-        return 1 + same
-    return 0
+    own, others = Counter(host.gpus.values()), Counter(usual.gpus.values())
+    if host.is_placed and usual.is_placed:
+        shared = len(host.gpus.items() & usual.gpus.items())
+        has_lost_cards = host.gpus.items() <= usual.gpus.items()
+        # Or it has other cards in the same slots, or the same cards in other slots.
+        is_akin = has_lost_cards or host.gpus.keys() == usual.gpus.keys() or own == others
+    else:
+        shared, is_akin = (own & others).total(), own <= others
+    same = shared / max(len(host.gpus), len(usual.gpus), 1)
+    is_same_board = host.board and host.board == usual.board
+    return 1 + same if same >= 0.5 or (is_same_board and is_akin) else 0
 
 
 def _describe(group: list[Profile], order: dict[str, int]) -> HostGroup:
@@ -52,14 +61,21 @@ def _describe(group: list[Profile], order: dict[str, int]) -> HostGroup:
     uses = Counter(models.values())
     models = {ids: name if uses[name] == 1 else f"{name} ({ids})" for ids, name in models.items()}
     titles = {place: title for host in reversed(group) for place, title in host.titles.items()}
-    gpu_places = dict.fromkeys(place for host in group for place in host.gpus)
+    gpu_places = dict.fromkeys(place for host in group if host.is_placed for place in host.gpus)
     nic_places = dict.fromkeys(place for host in group for place in host.nics or ())
 
+    def inventory(host: Profile) -> str:
+        counts = Counter(sorted(models[ids] for ids in host.gpus.values()))
+        return listing([f"{n} x {name}" for name, n in counts.most_common()]) or "no GPU"
+
     def facts(host: Profile) -> dict[Key, str]:
+        counted = {(WHOLE_HOST, _INVENTORY): f"with {inventory(host)}"} | host.facts
+        if not host.is_placed:
+            return counted
         cards = host.gpus | (host.nics or {})
         places = gpu_places if host.nics is None else gpu_places | nic_places
         held = {(p, "card"): f"with {models[cards[p]]}" if p in cards else _EMPTY for p in places}
-        return held | host.facts
+        return held | counted
 
     tally: defaultdict[Key, Counter[str]] = defaultdict(Counter)
     for host in group:
@@ -67,9 +83,8 @@ def _describe(group: list[Profile], order: dict[str, int]) -> HostGroup:
             tally[key][value] += 1
     hosts = sorted(group, key=lambda host: order[host.path])
     found = ((host, list(_differences(host, facts(host), tally, titles))) for host in hosts)
-    counts = Counter(models[ids] for ids in group[0].gpus.values())
     return HostGroup(
-        layout=listing([f"{count} x {name}" for name, count in counts.items()]) or "no GPU",
+        layout=inventory(group[0]),
         hosts=[host.name for host in hosts],
         odd=[OddHost(host=h.name, path=h.path, differences=some) for h, some in found if some],
     )
@@ -85,8 +100,11 @@ def _differences(
         rivals = [(other, n) for other, n in counts.most_common(2) if other != value]
         if rivals and rivals[0][1] >= counts[value]:
             alike[(fact, value, *rivals[0])].append(place)
+    has_odd_places = any(fact == "card" for fact, *_ in alike)
     for (fact, value, usual, count), places in alike.items():
-        title = listing([_title(host, place, titles) for place in places])
+        if fact == _INVENTORY and has_odd_places:
+            continue  # Those say more.
+        title = _title(host, places, titles)
         if len(places) > 2 and set(places) == {*host.gpus, *(host.nics or ())}:
             title = "every card"
         yield Difference(
@@ -99,11 +117,13 @@ def _differences(
         )
 
 
-def _title(host: Profile, place: str, titles: dict[str, str]) -> str:
-    if place == WHOLE_HOST:
+def _title(host: Profile, places: list[str], titles: dict[str, str]) -> str:
+    if places == [WHOLE_HOST]:
         return "the host"
-    if place in host.titles:
-        return host.titles[place]
     # This host numbers its remaining cards anew, so another's number needs its owner.
-    is_numbered = titles[place].startswith(("GPU ", "NIC "))
-    return f"the place of the others' {titles[place]}" if is_numbered else titles[place]
+    absent = [p for p in places if p not in host.titles and titles[p].startswith(("GPU ", "NIC "))]
+    named = [host.titles.get(place) or titles[place] for place in places if place not in absent]
+    if absent:
+        numbered = listing([titles[place] for place in absent])
+        named.append(f"the place{'s' * (len(absent) > 1)} of the others' {numbered}")
+    return listing(named)

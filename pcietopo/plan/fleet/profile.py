@@ -11,7 +11,6 @@ from pcietopo.health.links import may_be_idling_narrow, slot_link
 from pcietopo.health.places import seat
 from pcietopo.model.address import bus_of, devfn_of
 from pcietopo.model.device import ACS_REDIRECT_BITS
-from pcietopo.rules.diversions import peers_of_gpus
 from pcietopo.topology.gpus import device_name
 from pcietopo.topology.links import PhysicalLink
 from pcietopo.topology.machine import Machine
@@ -30,6 +29,10 @@ class Profile:
     path: str
     board: frozenset[str]
     """The ids of its host bridges."""
+    is_guest: bool
+    is_placed: bool
+    """False where its cards can only be counted: in a guest, or from an input with no tree."""
+    root_buses: tuple[str, ...]
     gpus: dict[str, str]
     """Each GPU's place, and its model's ids."""
     nics: dict[str, str] | None
@@ -45,7 +48,7 @@ def profile(machine: Machine, name: str, path: str) -> Profile:
     gpus, nics, models = {}, {}, {}
     facts = {(WHOLE_HOST, fact): value for fact, value in _host_facts(machine) if value}
     titles = {}
-    for card in _cards(machine):
+    for card in [*machine.gpus.values(), *(_nics(machine) if places.are_known else ())]:
         device, place = card.node.device, places.of(card)
         title = device_name(device, machine.driver.get(card.address))
         model = intern(device.ids if device.device_id else title)
@@ -56,21 +59,35 @@ def profile(machine: Machine, name: str, path: str) -> Profile:
             nics[place] = model
         titles[place] = _title(machine, card)
         facts |= {(place, fact): intern(v) for fact, v in _card_facts(machine, card) if v}
-        for link in card.uplinks if not machine.virtual else ():
+        for link in card.uplinks if places.are_known else ():
             if link.medium == "pcie" and (chip := machine.nodes[link.lower]).root_bus:
                 uplink = places.of_node(chip)
                 titles[uplink] = f"the uplink of {machine.paths.switch_kind(chip)} {chip.short}"
                 facts |= {(uplink, fact): intern(v) for fact, v in _link_facts(machine, link) if v}
     board = frozenset(n.device.ids for n in machine.roots if n.device.class_id == "0600")
     # An input that leaves out the host bridges may have left out the NICs.
-    return Profile(name, path, board, gpus, nics if board else None, models, facts, titles)
+    if board and machine.virtual:
+        count = len(_nics(machine))
+        facts[WHOLE_HOST, "nics"] = f"with {count} RDMA NIC{'s' * (count != 1)}"
+    return Profile(
+        name=name,
+        path=path,
+        board=board,
+        is_guest=bool(machine.virtual),
+        is_placed=places.are_known,
+        root_buses=places.root_buses,
+        gpus=gpus,
+        nics=nics if board and places.are_known else None,
+        models=models,
+        facts=facts,
+        titles=titles,
+    )
 
 
-def _cards(machine: Machine) -> list[Endpoint]:
-    """Of a NIC, the first function."""
-    nics = (nic for nic in peers_of_gpus(machine) if nic.address not in machine.gpus)
-    placed = (n for n in nics if n.node.root_bus and may_use_rdma(n.node.device))
-    return [*machine.gpus.values(), *(nic for nic in placed if nic.address.endswith(".0"))]
+def _nics(machine: Machine) -> list[Endpoint]:
+    """Of each card, the first function."""
+    nics = (nic for nic in machine.nics.values() if may_use_rdma(nic.node.device))
+    return [nic for nic in nics if nic.address.endswith(".0")]
 
 
 class _Places:
@@ -78,12 +95,15 @@ class _Places:
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
-        buses = dict.fromkeys(bus_of(root.address) for root in machine.roots)
-        self._bus_numbers = {bus: number for number, bus in enumerate(buses)}
+        self.root_buses = tuple(dict.fromkeys(intern(bus_of(n.address)) for n in machine.roots))
+        self._bus_numbers = {bus: number for number, bus in enumerate(self.root_buses)}
+        cards = [*machine.gpus.values(), *_nics(machine)]
+        self.are_known = not machine.virtual and all(card.position for card in cards)
 
     def of(self, card: Endpoint) -> str:
-        if card.address in self._machine.gpus and (self._machine.virtual or not card.position):
-            return intern(f"#{self._machine.index_of[card.address]}")
+        if not self.are_known:
+            # An index means the same card only on hosts that have as many.
+            return intern(f"#{self._machine.index_of[card.address]} of {len(self._machine.gpus)}")
         return self.of_node(card.head)
 
     def of_node(self, node: Node) -> str:

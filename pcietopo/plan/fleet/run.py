@@ -73,8 +73,14 @@ def _gaps(hosts: list[Profile]) -> list[Missing]:
     """What was not read is no difference, so it has to be said."""
     remedy = "gather with `sudo pcietopo snapshot`"
     gaps = []
-    for fact, what in (("width", "link widths"), ("target_gen", "ACS and pinned speeds")):
-        blind = [h.name for h in hosts if h.gpus and all((p, fact) not in h.facts for p in h.gpus)]
+    # Nothing that is run in a guest shows its real ports.
+    bare = [host for host in hosts if not host.is_guest]
+    lacking = {
+        "the cards' places": [host.name for host in bare if not host.is_placed],
+        "link widths": _without("width", hosts),
+        "ACS and pinned speeds": _without("target_gen", bare),
+    }
+    for what, blind in lacking.items():
         if blind:
             more = f" and {len(blind) - _MOST_NAMED} more" if len(blind) > _MOST_NAMED else ""
             named = ", ".join(blind[:_MOST_NAMED]) + more
@@ -82,3 +88,7 @@ def _gaps(hosts: list[Profile]) -> list[Missing]:
                 Missing(what=f"{what} of {named}, so they were not compared", remedy=remedy)
             )
     return gaps
+
+
+def _without(fact: str, hosts: list[Profile]) -> list[str]:
+    return [h.name for h in hosts if h.gpus and all((p, fact) not in h.facts for p in h.gpus)]
