@@ -172,3 +172,10 @@ def test_a_lone_card_in_another_slot_is_odd(hosts):
     moved = root_port(slot=1), root_port(gpu(), slot=2)
     empty, filled = oddities(pcietopo.fleet(hosts(usual, usual, moved)))
     assert (empty[:19], filled[:18]) == ("node2: slot 1 empty", "node2: slot 2 with")
+
+
+def test_a_host_with_no_board_does_not_join_two_designs(machine, tree, saved):
+    cards = [root_port(gpu()) for _ in range(3)]
+    vague = saved(pcietopo.export(machine(*cards, root_port(gpu())), "nccl").text)
+    report = pcietopo.fleet(vague, tree(*cards), tree(*cards[:2], cpu=SKYLAKE))
+    assert [len(group.hosts) for group in report.groups] == [2, 1]

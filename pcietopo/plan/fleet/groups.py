@@ -28,13 +28,19 @@ def group_hosts(hosts: Sequence[Profile]) -> list[HostGroup]:
             max(_LEAST_HOSTS_OF_A_DESIGN, len(g) * _LEAST_SHARE_OF_A_DESIGN) for g in groups
         )
         larger = (g for g, least in zip(groups, hosts_needed, strict=True) if len(alike) < least)
-        nearest = max(larger, key=lambda group: _likeness(alike[0], group[0]), default=None)
-        if nearest and _likeness(alike[0], nearest[0]):
+        nearest = max(larger, key=lambda group: _fit(alike[0], group), default=None)
+        if nearest and _fit(alike[0], nearest):
             nearest += alike
         else:
             groups.append(alike)
     order = {host.path: number for number, host in enumerate(hosts)}
     return [_describe(group, order) for group in sorted(groups, key=len, reverse=True)]
+
+
+def _fit(host: Profile, group: list[Profile]) -> float:
+    """A host that tells little resembles many, and must not join unlike ones to each other."""
+    placed = next((member for member in group if member.is_placed), group[0])
+    return min(_likeness(host, group[0]), _likeness(host, placed))
 
 
 def _likeness(host: Profile, usual: Profile) -> float:
@@ -74,6 +80,8 @@ def _describe(group: list[Profile], order: dict[str, int]) -> HostGroup:
             return counted
         cards = host.gpus | (host.nics or {})
         places = gpu_places if host.nics is None else gpu_places | nic_places
+        # A NIC that is not compared still fills its place.
+        places = {p: None for p in places if p in cards or p not in host.titles}
         held = {(p, "card"): f"with {models[cards[p]]}" if p in cards else _EMPTY for p in places}
         return held | counted
 
