@@ -4,6 +4,8 @@ It needs pciutils, hwloc and strace. Each figure is a median, and the contenders
 a busy machine slows them alike. It exits 1 if a target is missed.
 """
 
+import compileall
+import gc
 import os
 import re
 import statistics
@@ -59,6 +61,7 @@ def medians(rounds, **contenders):
     times = {name: [] for name in contenders}
     for _ in range(rounds + 1):
         for name, work in contenders.items():
+            gc.collect()  # One contender's garbage is not another's cost.
             began = time.perf_counter()
             work()
             times[name].append(time.perf_counter() - began)
@@ -131,6 +134,8 @@ def scaling(small, large):
 
 
 if __name__ == "__main__":
+    # As an installed package is.
+    compileall.compile_dir(Path(pcietopo.__file__).parent, quiet=1)
     with tempfile.TemporaryDirectory() as folder:
         generated = server(Path(folder, "generated"))
         beside_peers("Generated", generated, {})

@@ -1,6 +1,7 @@
 """The options that commands share, and the group that turns errors into messages."""
 
 import functools
+import gc
 import io
 import re
 import signal
@@ -31,7 +32,8 @@ class Program(click.Group):
             # A name that this terminal cannot show must not end the run.
             sys.stdout.reconfigure(errors="replace")
         try:
-            return super().invoke(ctx)
+            with _collecting_seldom():
+                return super().invoke(ctx)
         except pcietopo.PcietopoError as error:
             click.echo(f"pcietopo: {printable(str(error))}", err=True)
             ctx.exit(EXIT_UNABLE if isinstance(error, pcietopo.ProbeError) else EXIT_BAD_INPUT)
@@ -69,6 +71,17 @@ class Source:
         inputs = filter(None, [*self.paths, self.expect])
         if output.exists() and any(Path(p).exists() and output.samefile(p) for p in inputs):
             raise pcietopo.UsageError(f"{output} is also an input: write to another file")
+
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """A command keeps nearly all that it makes, so on a large machine collecting is wasted."""
+    usual = gc.get_threshold()
+    gc.set_threshold(50_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ A bridge that is not listed is judged by position alone, which gives the right r
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
 
 from pcietopo.hardware.ids import AMD, ATI, INTEL, NVIDIA, Ids
@@ -92,11 +93,6 @@ CHIPS = (
     Chip("vmd", "VMD", Ids(INTEL, "201d 28c0 467f 4c3d 9a0b a77f 7d0b ad0b", "Volume Manage")),
 )
 
-_BY_VENDOR: dict[str | None, list[Chip]] = {
-    chip.ids.vendor: [same for same in CHIPS if same.ids.vendor == chip.ids.vendor]
-    for chip in CHIPS
-}
-
 NVSWITCH = Ids(NVIDIA, "1ac2 1ae8 1af0-1aff 22a0-22af", "NVSwitch")
 
 # These keep 32-bit ACS registers, so control sits at +8 and lspci prints the wrong word.
@@ -129,7 +125,14 @@ WSL_GPU = Ids("1414", "008e", "Basic Render")
 
 
 def find_chip(device: Device) -> Chip | None:
-    return next((c for c in _BY_VENDOR.get(device.vendor_id, ()) if c.ids.match(device)), None)
+    if device.device_id is None:
+        return next((chip for chip in CHIPS if chip.ids.match(device)), None)
+    return _chip_with_ids(device.vendor_id, device.device_id)
+
+
+@lru_cache(maxsize=256)
+def _chip_with_ids(vendor_id: str | None, device_id: str) -> Chip | None:
+    return next((chip for chip in CHIPS if chip.ids.has(vendor_id, device_id)), None)
 
 
 def is_emulated(device: Device) -> bool:

@@ -13,8 +13,7 @@ from pcietopo.health.engine import (
 from pcietopo.health.places import listing
 from pcietopo.model.device import AcsBit
 from pcietopo.rules.acs import lacks_upstream_forwarding
-from pcietopo.rules.case import Case
-from pcietopo.rules.diversions import diverting_ports, peers_of_gpus, switch_mates, wants_p2p
+from pcietopo.rules.diversions import diverting_ports, switch_mates, wants_p2p, with_a_pcie_peer
 from pcietopo.rules.routing import Routing
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
@@ -75,14 +74,8 @@ def _diverted(machine: Machine, switch: Node, routings: list[Routing]) -> Proble
 @hardware_check
 def iommu_translating(machine: Machine) -> Outcomes:
     """A translating IOMMU lies on the way of peer traffic."""
-    peers = peers_of_gpus(machine)
-
-    def has_peer(gpu: Endpoint) -> bool:
-        cases = (Case(machine, gpu, peer) for peer in peers if peer is not gpu)
-        return any(wants_p2p(Routing(case)) for case in cases)
-
     modes = {gpu: gpu.node.device.iommu for gpu in present_gpus(machine)}
-    exposed = [gpu for gpu, mode in modes.items() if mode in ("on", None) and has_peer(gpu)]
+    exposed = with_a_pcie_peer(machine, [g for g, mode in modes.items() if mode in ("on", None)])
     if unread := [gpu for gpu in exposed if modes[gpu] is None]:
         yield Unknown("the IOMMU mode was not read; scan the machine, or --assume iommu=", unread)
     if translated := [gpu for gpu in exposed if modes[gpu]]:

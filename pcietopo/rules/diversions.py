@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import permutations
+from itertools import chain, permutations
 from weakref import WeakKeyDictionary
 
 from pcietopo.hardware.classes import may_use_rdma
@@ -36,9 +36,30 @@ def switch_mates(machine: Machine) -> Iterator[Routing]:
             yield Routing(case)
 
 
+def with_a_pcie_peer(machine: Machine, gpus: list[Endpoint]) -> list[Endpoint]:
+    """Those that would use P2P over PCIe with something, found without trying every pair.
+
+    Across root buses only the driver's answer and the models decide, so a few of each will do.
+    """
+    on_bus: defaultdict[str | None, list[Endpoint]] = defaultdict(list)
+    of_model: defaultdict[object, list[Endpoint]] = defaultdict(list)
+    for end in (end for end in peers_of_gpus(machine) if end.address not in machine.lost):
+        on_bus[end.node.root_bus].append(end)
+        of_model[end.node.device.ids, end.node.device.name].append(end)
+    samples = [end for alike in of_model.values() for end in alike[:2] + alike[-2:]]
+
+    def has_peer(gpu: Endpoint) -> bool:
+        driver = machine.driver.get(gpu.address)
+        answered = (machine.gpus.get(one.peer) for one in (driver.peers if driver else ()))
+        peers = chain(samples, on_bus[gpu.node.root_bus], filter(None, answered))
+        return any(wants_p2p(Routing(Case(machine, gpu, p))) for p in peers if p is not gpu)
+
+    return list(filter(has_peer, gpus))
+
+
 def wants_p2p(routing: Routing) -> bool:
     """Whether the pair would send peer packets over PCIe, if ACS let it."""
-    is_lost = any(routing.case.machine.state(end) == "lost" for end in routing.case.ends)
+    is_lost = any(end.address in routing.case.machine.lost for end in routing.case.ends)
     if is_lost or routing.used_fabric:
         return False
     return routing.permission.value or (not routing.fabric and is_refused_for_acs(routing))

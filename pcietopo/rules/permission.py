@@ -6,7 +6,13 @@ from pcietopo.rules.case import Case
 from pcietopo.rules.engine import Answer, Question
 from pcietopo.rules.kernel import kernel_verdict
 
-STATED: Question[Case, bool] = Question()
+
+def _was_stated(case: Case) -> object:
+    is_measured = case.measured_access is not None
+    return case.driver_answer or is_measured or "p2p" in case.machine.assumptions.given
+
+
+STATED: Question[Case, bool] = Question(only_if=_was_stated)
 """Answers from the driver or the user. These bind GPU fabrics too."""
 INFERRED: Question[Case, bool] = Question()
 """Stand-ins for the driver's answer, on PCIe only."""

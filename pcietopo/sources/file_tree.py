@@ -144,15 +144,17 @@ class Folder:
         real = tree.resolve(path)
         self._prefix = None if real is None else tree._full(real) + "/"
 
+    def data(self, name: str) -> bytes:
+        data = self._tree._page(self._prefix + name) if self._prefix and "/" not in name else None
+        return self._tree.data(f"{self.path}/{name}") or b"" if data is None else data
+
     def text(self, name: str) -> str | None:
-        is_plain = self._prefix is not None and "/" not in name
-        data = self._tree._page(f"{self._prefix}{name}") if is_plain else None
-        return self._tree.text(f"{self.path}/{name}") if data is None else _text(data)
+        return _text(self.data(name))
 
     def number(self, name: str, base: int = 10) -> int | None:
         """None for -1 too, which is how the kernel says "unknown"."""
         try:
-            value = int(self.text(name) or "-1", base)
+            value = int(self.data(name).rstrip(b"\0") or b"-1", base)
         except ValueError:
             return None
         return value if value >= 0 else None

@@ -93,4 +93,4 @@ def _complete(device: Device) -> Device:
         found["name"] = names.device_name(device.vendor_id, device.device_id)
     elif device.name and not device.device_id:
         found["device_id"] = names.device_id(device.vendor_id, device.name)
-    return device.model_copy(update=found)
+    return device.model_copy(update=found) if any(found.values()) else device

@@ -226,17 +226,17 @@ def _bars(resource: str | None) -> tuple[Bar, ...] | None:
 
 
 def aer_counters(folder: Folder) -> AerCounters | None:
-    texts = [folder.text(name) for name in _AER_FILES]
-    return _parse_counters(*texts) if any(texts) else None
+    return _parse_counters(*map(folder.data, _AER_FILES))
 
 
 @lru_cache(maxsize=16)
-def _parse_counters(*texts: str | None) -> AerCounters | None:
+def _parse_counters(*tables: bytes) -> AerCounters | None:
     """Most functions have the same: all zero."""
     counters = {}
-    for severity, text in zip(AER_SEVERITIES, texts, strict=True):
+    for severity, table in zip(AER_SEVERITIES, tables, strict=True):
+        text = table.decode(errors="replace").replace("\r", "").strip("\0 \n")
         # Older kernels put spaces in the names.
-        if rows := re.findall(r"^(.+) (\d{1,20})$", text or "", re.MULTILINE):
+        if rows := re.findall(r"^(.+) (\d{1,20})$", text, re.MULTILINE):
             counters[severity] = {name: int(count) for name, count in rows}
     return AerCounters(**counters) if counters else None
 
@@ -244,7 +244,9 @@ def _parse_counters(*texts: str | None) -> AerCounters | None:
 def _slot_names(files: FileTree) -> dict[str, str]:
     """Keyed by an address without its function, or by a bus."""
     slots = "sys/bus/pci/slots"
-    named = ((files.text(f"{slots}/{name}/address"), name) for name in files.entries(slots))
+    named = (
+        (files.folder(f"{slots}/{name}").text("address"), name) for name in files.entries(slots)
+    )
     return {address: name for address, name in named if address and name.isprintable()}
 
 
