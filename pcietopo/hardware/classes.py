@@ -32,13 +32,16 @@ _NIC_NAME = re.compile("Ethernet|ConnectX|BlueField.*network|InfiniBand|Network 
 
 def is_gpu(device: Device) -> bool:
     """Whether this is a discrete GPU or a GPU-like accelerator."""
-    if device.is_bridge or NVSWITCH.match(device) or any(i.match(device) for i in _NOT_DISCRETE):
+    is_other_class = device.class_id and device.class_id[:2] not in ("03", "12")
+    if device.is_bridge or (is_other_class and device.responds is not False):
+        return False
+    if NVSWITCH.match(device) or any(ids.match(device) for ids in _NOT_DISCRETE):
         return False
     if device.class_id is None:
         return _is_gpu_without_class(device)
-    if device.class_id[:2] not in ("03", "12"):
+    if is_other_class:
         # A GPU that has fallen off the bus can report any class.
-        return device.responds is False and find_model(device) is not None
+        return find_model(device) is not None
     if device.vendor_id == INTEL:
         return _INTEL_DISCRETE.match(device) or _is_unlisted_intel_card(device)
     return device.vendor_id in (NVIDIA, ATI) or device.vendor_id in _OTHER_GPU_VENDORS

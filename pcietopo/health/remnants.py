@@ -25,7 +25,7 @@ def cards_without_gpu(machine: Machine) -> Outcomes:
         where = ", ".join(filter(None, [f"port {port.short}", seat(machine, port)]))
         what = f"the card at {where} shows its {kind}, {part.short}, but no GPU"
         # Only sysfs has these facts, and only sysfs is sure to list every function.
-        if not part.device.local_cpus and not part.device.power_state:
+        if not part.device.power_state and not port.device.power_state and not part.device.aer:
             yield Unknown(f"{what}. Unless this listing was filtered or cut, the GPU is lost")
         else:
             yield Problem("error", (), what, _ADVICE, [part, port])

@@ -3,8 +3,8 @@
 import copy
 import errno
 import os
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 ReadBytes = Callable[[int, int], bytes]
@@ -117,23 +117,28 @@ class FileTree:
         except OSError:
             return None
 
-    @contextmanager
-    def _open(self, path: str) -> Iterator[ReadBytes | None]:
-        def read(offset: int, size: int) -> bytes:
-            try:
-                return _read_at(descriptor, size, offset)
-            except OSError:
-                return b""
-
+    def _open(self, path: str) -> AbstractContextManager[ReadBytes | None]:
         try:
-            descriptor = os.open(path, _OPEN_FLAGS)
+            return _OpenFile(os.open(path, _OPEN_FLAGS))
         except OSError:
-            yield None
-            return
+            return nullcontext()
+
+
+class _OpenFile:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def __enter__(self) -> ReadBytes:
+        return self._read
+
+    def __exit__(self, *error: object) -> None:
+        os.close(self._descriptor)
+
+    def _read(self, offset: int, size: int) -> bytes:
         try:
-            yield read
-        finally:
-            os.close(descriptor)
+            return _read_at(self._descriptor, size, offset)
+        except OSError:
+            return b""
 
 
 class Folder:

@@ -35,6 +35,9 @@ _IOMMU_MODES: dict[str, IommuMode] = {
 }
 _AER_FILES = [f"aer_dev_{severity}" for severity in AER_SEVERITIES]
 _BRIDGE = "0604"
+# Audio and USB, which graphics cards have beside their GPU.
+_BYSTANDERS = ("0403", "0c03", "0c80")
+_REMOVABLE: dict[str | None, bool] = {"removable": True, "fixed": False}
 # Host and ISA bridges, memory and interrupt controllers, counters, and dummies.
 _SYSTEM_CLASSES = ("0600", "0601", "05", "08", "11", "13")
 _NO_RESOURCE = " ".join([f"{0:#018x}"] * 3)
@@ -68,6 +71,8 @@ def read_functions(files: FileTree, host: Host, folders: Iterable[str] | None = 
     for address, facts in cached.items():
         if address not in untouched and not _is_part_of_the_cpu(facts):
             add_registers(folder_of[address], facts)
+        if "vendor_id" not in facts:
+            facts |= _ids(folder_of[address])
     devices = tuple(Device(**facts) for facts in cached.values())
     missing: tuple[Missing, ...] = ()
     if untouched:
@@ -103,37 +108,37 @@ def _cached_facts(
     address: str, folder: Folder, slots: dict[str, str], iommu: "IommuReader"
 ) -> Facts:
     """What the kernel answers from memory. Reading it wakes nothing."""
-
-    def hex_id(name: str, shift: int = 0) -> str | None:
-        value = folder.number(name, 16)
-        return None if value is None or value >> shift >= 0xFFFF else f"{value >> shift:04x}"
-
-    class_id = hex_id("class", shift=8)
-    facts: Facts = {
-        "address": address,
-        "vendor_id": hex_id("vendor"),
-        "device_id": hex_id("device"),
-        "class_id": class_id,
-        "numa_node": folder.number("numa_node"),
-        **_place(folder.path),
-    }
+    class_id = _hex_id(folder, "class", shift=8)
+    facts: Facts = {"address": address, "class_id": class_id, **_place(folder.path)}
+    # A bridge has the NUMA node of its root bus, and its ids in its registers.
+    if class_id != _BRIDGE or not facts["parent"]:
+        facts["numa_node"] = folder.number("numa_node")
+    if class_id != _BRIDGE:
+        facts |= _ids(folder)
     if _is_part_of_the_cpu(facts):
         return facts
-    facts |= {
-        "slot_name": slots.get(address[:-2]) or slots.get(bus_of(address)),
-        "power_state": _power_state(folder, class_id),
-        "aer": aer_counters(folder),
-        **iommu.read(folder, with_mode=class_id != _BRIDGE),
-    }
+    facts["slot_name"] = slots.get(address[:-2]) or slots.get(bus_of(address))
+    facts["power_state"] = _power_state(folder, class_id)
+    facts["aer"] = aer_counters(folder)
+    facts |= iommu.read(folder, with_mode=class_id != _BRIDGE)
     if class_id == _BRIDGE:
-        removable = folder.text("removable") or ""
-        facts["removable"] = {"removable": True, "fixed": False}.get(removable)
-    else:
-        facts["driver"] = folder.link_name("driver")
+        facts["removable"] = _REMOVABLE.get(folder.text("removable")) if facts["parent"] else None
+        return facts
+    facts["driver"] = folder.link_name("driver")
+    if class_id not in _BYSTANDERS:
         facts["virtual_function"] = folder.link_name("physfn") is not None
         facts["local_cpus"] = folder.text("local_cpulist")
         facts["bars"] = _bars(folder.text("resource"))
     return facts
+
+
+def _hex_id(folder: Folder, name: str, shift: int = 0) -> str | None:
+    value = folder.number(name, 16)
+    return None if value is None or value >> shift >= 0xFFFF else f"{value >> shift:04x}"
+
+
+def _ids(folder: Folder) -> Facts:
+    return {"vendor_id": _hex_id(folder, "vendor"), "device_id": _hex_id(folder, "device")}
 
 
 def _is_part_of_the_cpu(facts: Facts) -> bool:

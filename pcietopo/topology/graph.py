@@ -124,13 +124,7 @@ class _Builder:
 
     def _describe(self, node: Node) -> dict[str, Any]:
         device = node.device
-        attributes: dict[str, Any] = {
-            "kind": self._kind(node),
-            "name": device_name(device),
-            "vendor_id": device.vendor_id,
-            "device_id": device.device_id,
-            "class_id": device.class_id,
-        }
+        attributes = {"kind": self._kind(node), "name": device_name(device)} | _ids(node)
         if node.role == "upstream":
             if node.chip:
                 attributes["name"] = node.chip.name
@@ -168,7 +162,7 @@ class _Builder:
                 **record.riser.model_dump(),
             )
         folded = [node.address for node in walk(head) if node is not gpu.node]
-        attributes = self._describe(gpu.node) | {"kind": "gpu", "name": record.name}
+        attributes = {"kind": "gpu", "name": record.name} | _ids(gpu.node)
         self._add(gpu.address, parent, gpu.link, **attributes, index=record.index, folded=folded)
 
     def add_interconnect(self) -> None:
@@ -207,6 +201,11 @@ class _Builder:
             self._add(FABRIC, None, kind="nvswitch", name="NVSwitch fabric")
         if remote in self.graph and remote != gpu:
             self.graph.add_edge(gpu, remote, kind="nvlink", links=count, ceiling_gbs=gbs)
+
+
+def _ids(node: Node) -> dict[str, Any]:
+    facts = node.device
+    return {"vendor_id": facts.vendor_id, "device_id": facts.device_id, "class_id": facts.class_id}
 
 
 def _link_attributes(link: PhysicalLink | None) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from pcietopo.model.rates import line_rate
 from pcietopo.topology.tree import Node
 
 Medium = Literal["pcie", "dmi", "thunderbolt"]
+_UNREAD = LinkEnd()
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ def link_above(node: Node, trust_port: bool) -> PhysicalLink:
         return PhysicalLink(upper, node.address, "thunderbolt", None, lanes, best, lanes)
 
     below = node.device.link
-    above = port.device.link if port and trust_port else LinkEnd()
+    above = port.device.link if port and trust_port else _UNREAD
     if port and port.is_chip("thunderbolt"):
         # These ports advertise 2.5 GT/s whatever they carry.
         above = above.model_copy(update={"max_gen": above.supported_gen, "target_gen": None})
@@ -132,8 +133,8 @@ def link_above(node: Node, trust_port: bool) -> PhysicalLink:
     )
 
 
-def _lowest(*values: int | None) -> int | None:
-    return min((value for value in values if value), default=None)
+def _lowest(one: int | None, other: int | None) -> int | None:
+    return min(one, other) if one and other else one or other
 
 
 def _own_best_gen(node: Node, port: LinkEnd) -> int | None:
