@@ -368,3 +368,9 @@ def test_config_acs_wins_over_the_printed_option(tree, entries, better):
     result = run("fix", "--from", tree(root_port(switch(gpu(), gpu(), acs=REDIRECT)), files=files))
     text = prose(result).replace("# ", "")
     assert ("option lasts." in text, f"{entries} to {better}" in text) == (not better, bool(better))
+
+
+def test_an_input_that_cannot_see_nvlink_has_not_lost_it(samples, saved):
+    old, new = (pcietopo.load(saved(samples[name])) for name in ("topo -m", "lspci"))
+    assert "nvlink" in {pair.route for pair in pcietopo.predict_all(old)}
+    assert pcietopo.diff(old, new).changes == []

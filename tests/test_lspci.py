@@ -64,7 +64,8 @@ def test_text_and_registers_agree_on_every_decoded_fact(tmp_path, saved, name):
     folder = examples.EXAMPLES[name][0]().write(tmp_path / "tree")
     text = pcietopo.load(saved(lspci(folder, "-vvvnn"))).snapshot.devices
     facts = {"parent", "link", "atomics", "slot_number"}
-    for printed, decoded in zip(text, pcietopo.load(folder).snapshot.devices, strict=True):
+    # The first is the host bridge, whose registers a scan leaves alone.
+    for printed, decoded in zip(text[1:], pcietopo.load(folder).snapshot.devices[1:], strict=True):
         assert printed.model_dump(include=facts) == decoded.model_dump(include=facts)
         assert printed.acs in (decoded.acs, None)
         assert printed.resizable_bars in (decoded.resizable_bars, None)

@@ -273,7 +273,7 @@ def shared_uplink(machine: Machine) -> Outcomes:
         if sum(feeder.ceiling_gbs or 0 for feeder in feeders) <= link.ceiling_gbs:
             continue
         shape = (
-            "Thunderbolt" if link.medium == "thunderbolt" else link_shape(link.best_gen, link.width)
+            "Thunderbolt" if link.medium == "thunderbolt" else link_shape(link.best_gen, link.lanes)
         )
         how = "is shared" if len(span.gpus) > 1 else "is the limit"
         what = f"{span.name} {how}: {shape}, {link.ceiling_gbs:.3g} GB/s"

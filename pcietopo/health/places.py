@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
+from pcietopo.model.address import is_placeholder
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
 from pcietopo.topology.tree import Node
@@ -36,7 +37,8 @@ def locate(machine: Machine, gpu: Endpoint, brief: bool = False) -> str:
         details = [details[0] or (details[1] if machine.record(gpu).slot else None)]
     else:
         port = gpu.head.parent if not any(details) and not machine.virtual else None
-        details = [gpu.node.short, *details, f"on port {port.short}" if port else None]
+        on_port = f"on port {port.short}" if port and not is_placeholder(port.address) else None
+        details = [None if is_placeholder(gpu.address) else gpu.node.short, *details, on_port]
     known = ", ".join(filter(None, details))
     return f"{machine.title(gpu)} ({known})" if known else machine.title(gpu)
 

@@ -54,7 +54,8 @@ def diagram(
 def _place(top: Item) -> str:
     """The title of the cluster that holds it."""
     if top.kind != "numa":
-        return "Place unknown"
+        words_for_it = words.place_unknown(top.gpu)
+        return words_for_it[0].upper() + words_for_it[1:]
     socket = top.attributes["socket"]
     return f"Socket {socket}" if socket is not None else f"{top.name} (socket unknown)"
 
@@ -107,6 +108,10 @@ class _Drawing:
         """One box, with a row for each port, and all that hangs from those."""
         # The link's words go in the box that it ends at: on the lines they would collide.
         rows = [f'<TD BGCOLOR="{self._fill(item)}" PORT="in">{self._heading(item)}</TD>']
+        # Arrows start and end at rows of their own, where no NVLink hides them.
+        for port_name, lines in self.overlay.flow_rows(item.node).items():
+            text = "<BR/>".join(_font(line, _FLOW) for line in lines)
+            rows.append(f'<TD PORT="{port_name}" BGCOLOR="white">{text}</TD>')
         edges = []
         for number, (port, children) in enumerate(_ports(item)):
             if port:
@@ -148,7 +153,6 @@ class _Drawing:
             lines += [_font(note, _NVLINK) for note in words.nvlink_notes(self.graph, item.node)]
         for text, is_full in self.overlay.load_lines(item.node):
             lines.append(_font(f"<B>{text}</B>", _FULL) if is_full else _font(text, _GREY))
-        lines += [_font(text, _FLOW) for text in self.overlay.flow_lines(item.node)]
         return "<BR/>".join(lines)
 
     def _port_row(self, port: Item, name: str, in_use: bool) -> str:
@@ -212,7 +216,7 @@ class _Drawing:
 
     def add_flows(self) -> None:
         for flow in self.overlay.arrows:
-            ends = (f"{_name(end)}:in:e" for end in (flow.src, flow.dst))
+            ends = f"{_name(flow.src)}:sends:e", f"{_name(flow.dst)}:takes:e"
             self.dot.edge(*ends, constraint="false", dir="forward", color=_FLOW, penwidth="1.5")
 
     def add_caption(self, has_gpus: bool) -> None:

@@ -41,7 +41,14 @@ class Overlay:
         lines = [(_load_words(link), link.saturated) for link in links]
         return list(dict.fromkeys(lines))
 
-    def flow_lines(self, node: str) -> list[str]:
+    def flow_rows(self, node: str) -> dict[str, list[str]]:
+        """What it sends, and where the arrows that end at it come from."""
+        sources = [words.flow_end(self._machine, f.src) for f in self.arrows if f.dst == node]
+        shown = ", ".join(sources) if len(sources) <= _MOST_LINES else f"{len(sources)} others"
+        rows = {"takes": [f"from {shown}"] if sources else [], "sends": self._flow_lines(node)}
+        return {name: lines for name, lines in rows.items() if lines}
+
+    def _flow_lines(self, node: str) -> list[str]:
         own = [f for f in self._flows if f.src == node or (f.src == HOST and f.dst == node)]
         rates = sorted(flow.ceiling_gbs or 0 for flow in own)
         if len(own) > _MOST_LINES:

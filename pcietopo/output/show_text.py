@@ -103,7 +103,7 @@ class _TreePrinter:
         if item.gpu and (state := words.state_words(item.gpu)):
             notes.append(plain(state, "bold red" if item.gpu.state == "lost" else "yellow"))
         if item.kind != "numa" and item.attributes["parent"] is None:
-            notes.append(plain("place unknown", "dim"))
+            notes.append(plain(words.place_unknown(item.gpu), "dim"))
         if item.gpu and item.gpu.riser:
             notes.append(plain(words.riser_words(item.gpu.riser), "yellow"))
         notes += self._port_notes(item)

@@ -106,7 +106,7 @@ def advice(machine: Machine, pairs: Sequence[Pair]) -> str | None:
         return "Same switch: direct unless ACS redirects, and ACS could not be read."
     if any(reason.rule == "fabric-unread" for pair in pairs for reason in pair.reasons):
         fabric = "xGMI" if all(gpu.vendor_id == ATI for gpu in machine.records) else "NVLink"
-        return f"If {fabric} joins them, which was not read, copies take that instead."
+        return f"Whether {fabric} joins them was not read. If so, copies take that instead."
     ceilings = {gpu.index: gpu.host_ceiling_gbs for gpu in machine.records if gpu.host_ceiling_gbs}
     if ceilings and min(ceilings.values()) < max(ceilings.values()):
         slowest = [index for index, gbs in ceilings.items() if gbs == min(ceilings.values())]

@@ -60,6 +60,11 @@ def state_words(gpu: Gpu) -> str | None:
     return {"lost": "LOST: fell off the bus", "asleep": "asleep"}.get(gpu.state or "")
 
 
+def place_unknown(gpu: Gpu | None) -> str:
+    numa = gpu.numa_node if gpu else None
+    return "place unknown" if numa is None else f"somewhere on NUMA node {numa}"
+
+
 def nvlink_notes(graph: "nx.Graph[str]", gpu: str) -> list[str]:
     """One note for all NVSwitches, and one for the GPUs with each number of links."""
     to_switches: list[int] = []

@@ -132,6 +132,8 @@ def fabric_unread(routing: Routing) -> Caveat:
     fabric = "NVLink" if case.src.node.device.vendor_id == NVIDIA else "xGMI"
     how = f"can take an {fabric} bridge" if one.fabric == "bridge" else f"usually has {fabric}"
     message = f"The {one.name} {how}, which was not read. If it joins them, copies take that."
+    if all(case.machine.nvlinks.get(end.address) for end in case.ends):
+        message = "Both have active NVLinks whose far ends were not read. Copies may take those."
     return Answer(None, message, False)
 
 

@@ -8,7 +8,7 @@ from pcietopo.errors import UsageError
 from pcietopo.hardware.chips import NVSWITCH
 from pcietopo.hardware.classes import is_nic
 from pcietopo.hardware.platforms import find_platform
-from pcietopo.model.address import bus_of, parse_address, short_address
+from pcietopo.model.address import bus_of, is_placeholder, parse_address, short_address
 from pcietopo.model.assumptions import Assumptions
 from pcietopo.model.results import Gpu, GpuState, Link, Riser
 from pcietopo.model.rig import Rig
@@ -134,7 +134,10 @@ class Machine:
         if found := self.gpus.get(address or "") or (nics and self.nics.get(address or "")):
             return found
         known = ", ".join(
-            f"{i} ({self.labels.get(a) or short_address(a)})" for a, i in self.index_of.items()
+            str(index)
+            if is_placeholder(a)
+            else f"{index} ({self.labels.get(a) or short_address(a)})"
+            for a, index in self.index_of.items()
         )
         raise UsageError(
             f"there is no GPU {text!r}: "

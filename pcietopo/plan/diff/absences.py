@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from pcietopo.health.places import locate
 from pcietopo.model.reports import Change
 from pcietopo.plan.diff.matching import Match
-from pcietopo.plan.diff.naming import name
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
 
@@ -18,13 +18,13 @@ def follow_absence(old: Machine, new: Machine, matches: list[Match]) -> Iterator
         if _filled_a_gap(old, new, match):
             verdict = "card"
             words = (
-                f"followed the card, if that now sits where {name(new, gpu)} was: this one works "
+                f"followed the card, if that now sits where {locate(new, gpu)} was: this one works "
                 "in the place that was empty. Suspect the card that does not appear."
             )
         elif _emerged(old, new, match, matches):
             verdict = "slot"
             words = (
-                f"stayed with the slot, if {name(new, gpu)} is the card that did not appear: the "
+                f"stayed with the slot, if {locate(new, gpu)} is the card that did not appear: the "
                 "one that it changed places with is missing now. Suspect the empty place's riser "
                 "or cable."
             )

@@ -7,7 +7,7 @@ from typing import Any
 
 from pcietopo.health.cards import active_nvlinks
 from pcietopo.health.links import may_be_idling_narrow, slot_link
-from pcietopo.health.places import by_index, listing, pair_listing
+from pcietopo.health.places import by_index, listing, locate, locate_all, pair_listing
 from pcietopo.model.address import is_placeholder
 from pcietopo.model.device import AcsBit
 from pcietopo.model.reports import Change
@@ -15,7 +15,6 @@ from pcietopo.plan.diff.absences import absence_hints, follow_absence
 from pcietopo.plan.diff.damage import new_faults
 from pcietopo.plan.diff.faults import follow_faults
 from pcietopo.plan.diff.matching import Match, match_cards
-from pcietopo.plan.diff.naming import link_name, name, names
 from pcietopo.plan.diff.nics import nic_changes
 from pcietopo.plan.diff.symptoms import Symptoms
 from pcietopo.rules.case import Case
@@ -86,7 +85,7 @@ def _doubts(
         if _is_idle_narrowing(old, was, new, now):
             narrow = min(_width(old, was) or 0, _width(new, now) or 0)
             yield (
-                f"{name(new, now)}: the link went from x{_width(old, was)} to x{_width(new, now)}. "
+                f"{locate(new, now)}: the link went from x{_width(old, was)} to x{_width(new, now)}. "
                 f"The card that was at x{narrow} narrows when idle, so compare under load."
             )
 
@@ -101,7 +100,7 @@ def _cards(old: Machine, new: Machine, matches: list[Match]) -> Iterator[Change]
         was, now = match.old, match.new
         if now is None:
             continue
-        here, model = name(new, now), new.record(now).name
+        here, model = locate(new, now), new.record(now).name
         devices = [now.address]
         if was is None:
             former = next(
@@ -119,7 +118,7 @@ def _cards(old: Machine, new: Machine, matches: list[Match]) -> Iterator[Change]
             yield Change(kind="replaced", devices=devices, message=message, old=earlier, new=model)
         elif _both_placed(match) and was.position != now.position:
             how = "has moved here" if match.by_identity else "seems to have moved here"
-            message = f"{here} {how}; it was {name(old, was)}."
+            message = f"{here} {how}; it was {locate(old, was)}."
             yield Change(
                 kind="moved", devices=devices, message=message, old=was.position, new=now.position
             )
@@ -130,7 +129,7 @@ def _cards(old: Machine, new: Machine, matches: list[Match]) -> Iterator[Change]
             yield Change(kind="back", devices=devices, message=f"{here} is back on the bus.")
     for was in gone:
         model = old.record(was).name
-        message = f"What was {name(old, was)}, a {model}, is gone."
+        message = f"What was {locate(old, was)}, a {model}, is gone."
         yield Change(kind="lost", devices=[was.address], message=message, old=model)
 
 
@@ -160,19 +159,25 @@ def _links(old: Machine, new: Machine, places: list[tuple[Endpoint, Endpoint]]) 
                 continue
             told.add(other.lower)
             gpus = [gpu for gpu in new.gpus.values() if other in gpu.uplinks] or [now]
-            what = link_name(now, other.lower)
+            what = _link_name(now, other.lower)
             shapes = [_shape(facts, differing) for facts in (a, b)]
-            message = f"{names(new, gpus)}: {what} went from {shapes[0]} to {shapes[1]}."
+            message = f"{locate_all(new, gpus)}: {what} went from {shapes[0]} to {shapes[1]}."
             yield Change(
                 kind="link", devices=[g.address for g in gpus], message=message, old=a, new=b
             )
         counts = active_nvlinks(old, was), active_nvlinks(new, now)
         if None not in counts and counts[0] != counts[1]:
-            message = f"{name(new, now)}: active NVLinks went from {counts[0]} to {counts[1]}."
+            message = f"{locate(new, now)}: active NVLinks went from {counts[0]} to {counts[1]}."
             ends: list[Any] = [{"nvlinks": count} for count in counts]
             yield Change(
                 kind="link", devices=[now.address], message=message, old=ends[0], new=ends[1]
             )
+
+
+def _link_name(gpu: Endpoint, lower: str) -> str:
+    if lower == gpu.head.address:
+        return "the link"
+    return "an uplink" if is_placeholder(lower) else f"the uplink {lower}"
 
 
 def _shape(facts: dict[str, int | None], differing: list[str]) -> str:
@@ -203,7 +208,11 @@ def _iommu(new: Machine, places: list[tuple[Endpoint, Endpoint]]) -> Iterator[Ch
         if one and other and one != other:
             alike[one, other].append(now.address)
     for (before, after), gpus in alike.items():
-        whose = "" if len(gpus) == len(places) else f" of {names(new, [new.gpus[a] for a in gpus])}"
+        whose = (
+            ""
+            if len(gpus) == len(places)
+            else f" of {locate_all(new, [new.gpus[a] for a in gpus])}"
+        )
         message = f"The IOMMU mode{whose} went from {before} to {after}."
         yield Change(kind="iommu", devices=gpus, message=message, old=before, new=after)
 
@@ -215,7 +224,7 @@ def _routes(
     for (old_src, src), (old_dst, dst) in permutations(places, 2):
         was, now = Routing(Case(old, old_src, old_dst)), Routing(Case(new, src, dst))
         # A driver that was asked only once makes the routes differ, and not the machine.
-        if _basis(was) == _basis(now) and _differ(was.route, now.route):
+        if _is_comparable(was, now) and _differ(was.route, now.route):
             alike["Routes", was.route, now.route].append(now.case)
         elif _differ(was.wiring.value, now.wiring.value):
             wirings = {was.wiring.value, now.wiring.value}
@@ -228,6 +237,13 @@ def _routes(
         devices = sorted({end.address for case in cases for end in case.ends})
         message = f"{what} went from {one} to {other}: {shown}."
         yield Change(kind="route", devices=devices, message=message, old=one, new=other)
+
+
+def _is_comparable(was: Routing, now: Routing) -> bool:
+    for one, other in ((was, now), (now, was)):
+        if one.used_fabric and not other.used_fabric and links_unread(other.case):
+            return False
+    return _basis(was) == _basis(now)
 
 
 def _basis(routing: Routing) -> tuple[bool, ...]:

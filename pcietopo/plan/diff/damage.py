@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from pcietopo.health.places import locate_all
 from pcietopo.model.reports import Change
 from pcietopo.plan.diff.matching import Match
-from pcietopo.plan.diff.naming import names
 from pcietopo.plan.diff.symptoms import Sight, Symptoms, errors_grew
 
 
@@ -29,7 +29,7 @@ def new_faults(before: Symptoms, after: Symptoms, matches: list[Match]) -> Itera
                 is_told = rule == "gpu-lost" or (rule == "lanes-lost" and in_place)
                 if pasts and not is_told and all(_is_worse(rule, one, now) for one in pasts):
                     how = "worse" if any(rule in one.faults for one in pasts) else "new"
-                    whose = names(after.machine, problem.gpus)
+                    whose = locate_all(after.machine, problem.gpus)
                     message = f"{whose}: a {how} fault ({rule}): {problem.what}."
                     devices = [one.address for one in problem.gpus]
                     yield Change(kind="fault", devices=devices, message=message, new=rule)

@@ -4,10 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from pcietopo.health.places import listing
+from pcietopo.health.places import listing, locate
 from pcietopo.model.reports import Change
 from pcietopo.plan.diff.matching import Match
-from pcietopo.plan.diff.naming import name
 from pcietopo.plan.diff.symptoms import Sight, Symptoms, is_alike, shows
 from pcietopo.topology.paths import Endpoint
 
@@ -70,7 +69,7 @@ def _sight(symptoms: Symptoms, gpu: Endpoint | None) -> Sight | None:
 
 
 def _where(sight: Sight) -> str:
-    return name(sight.span.machine, sight.gpu)
+    return locate(sight.span.machine, sight.gpu)
 
 
 def _after_swap(swap: _Swap, is_sure: bool) -> Iterator[Change]:
@@ -154,8 +153,8 @@ def _without_identity(
             moved[fresh[0]].append(rule)
     for gpu, rules in moved.items():
         message = (
-            f"The fault ({listing(rules)}) has moved from {name(after.machine, card)} "
-            f"to {name(after.machine, gpu)}. If you swapped those two, it followed the card, or "
+            f"The fault ({listing(rules)}) has moved from {locate(after.machine, card)} "
+            f"to {locate(after.machine, gpu)}. If you swapped those two, it followed the card, or "
             "the riser if that went with it. No UUID or serial was read to confirm it."
         )
         yield Change(kind="fault", devices=[gpu.address], message=message, new="moved")
