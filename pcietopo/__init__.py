@@ -74,7 +74,7 @@ if TYPE_CHECKING:
     from pcietopo.api.minding import check, diff, fix, watch
     from pcietopo.api.planning import export, fleet, pick, traffic
     from pcietopo.api.routes import explain, matrix, predict, predict_all, show, to_dot
-    from pcietopo.health.watch import Watch
+    from pcietopo.health.watching.run import Watch
     from pcietopo.model.measurement import Measurement
     from pcietopo.model.plans import FleetReport, PickReport, TrafficReport
     from pcietopo.model.reports import CheckReport, DiffReport, ExportReport, FixReport, WatchEvent

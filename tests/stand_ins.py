@@ -9,7 +9,7 @@ from pathlib import Path
 import pcietopo
 from fixtures.builder import rig
 from fixtures.simulation import Simulation, Truth
-from pcietopo.sources import live
+from pcietopo.sources.system import live
 from tests.support import ROOT, lacking, program
 
 SOURCES = ROOT / "fixtures/stand_ins"

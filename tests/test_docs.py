@@ -18,7 +18,7 @@ RECORDS = {
     plans: "TrafficReport Flow LinkLoad Alternative PickReport HostGroup OddHost Difference",
 }
 LAYERS = ["errors", "model", "hardware", "sources", "topology", "rules"]
-LAYERS += ["measure", "health", "plan", "output"]
+LAYERS += ["measure", "health", "plan", "output", "api", "cli"]
 
 
 def with_todays_output(text):
@@ -62,7 +62,11 @@ def test_every_field_is_in_the_reference():
 @pytest.mark.parametrize("layer", LAYERS[1:])
 def test_imports_point_one_way(layer):
     sources = (path.read_text(encoding="utf-8") for path in ROOT.glob(f"pcietopo/{layer}/**/*.py"))
-    imported = {name for text in sources for name in re.findall(r"from pcietopo\.(\w+)", text)}
+    imported = {
+        name
+        for text in sources
+        for name in re.findall(r"(?:from|import) pcietopo(?:\.| import )(\w+)", text)
+    }
     assert imported
     assert imported <= set(LAYERS[: LAYERS.index(layer) + 1])
 

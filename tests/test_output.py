@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -13,6 +14,7 @@ import pcietopo
 from fixtures.builder import root_bus
 from fixtures.examples import EXAMPLES
 from fixtures.parts import REDIRECT, gpu, nvme, root_port, switch
+from pcietopo.cli import main
 from tests.support import program, prose, run, run_json
 
 COMMANDS = [["show"], ["show", "--all"], ["matrix", "--nics"], ["explain", "0", "1"]]
@@ -100,11 +102,48 @@ def test_a_closed_pipe_is_silent(more):
     os.close(reader)
     done = process("matrix", "--example", "mining-rig", *more, stdout=writer)
     os.close(writer)
-    assert done.stderr == b""
+    assert (done.stderr, done.returncode) == (b"", 141)
 
 
-def test_help_loads_no_heavy_library():
-    loaded = process("--help", PYTHONPROFILEIMPORTTIME="1").stderr
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="there is no /dev/full")
+def test_a_full_disk_is_told():
+    with open("/dev/full", "wb") as full:
+        done = process("check", "--example", "desktop", stdout=full)
+    assert (done.returncode, done.stderr.count(b"\n"), b"No space" in done.stderr) == (2, 1, True)
+
+
+@pytest.mark.parametrize("name", main.commands)
+def test_every_help_has_an_example_that_parses(name):
+    example = re.search(r"Example: .*?pcietopo ([^)]*)", prose(run(name, "--help")))[1].split()
+    assert example[0] == name
+    main.commands[name].make_context(name, example[1:])
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("tr", "traffic"),
+        ("show --example m", "mining-rig"),
+        ("matrix --assume iommu=p", "iommu=pt"),
+        ("check --only gpu-lost,la", "gpu-lost,lanes-lost"),
+        ("export s", "slurm schema"),
+    ],
+)
+def test_completion_in_bash(typed, offered):
+    script = (
+        'eval "$(_PCIETOPO_COMPLETE=bash_source pcietopo)"; COMP_WORDS=(pcietopo $1); '
+        "COMP_CWORD=$((${#COMP_WORDS[@]} - 1)); _pcietopo_completion pcietopo; "
+        'echo "${COMPREPLY[*]}"'
+    )
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    command = [program("bash"), "-c", script, "bash", typed]
+    done = subprocess.run(command, env=os.environ | {"PATH": path}, capture_output=True, text=True)
+    assert done.stdout.strip() == offered
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["--version"], ["check", "--help"]])
+def test_help_loads_no_heavy_library(arguments):
+    loaded = process(*arguments, PYTHONPROFILEIMPORTTIME="1").stderr
     assert (b"click" in loaded, b"networkx" in loaded, b"pydantic" in loaded) == (
         True,
         False,
@@ -127,6 +166,36 @@ def test_foreign_text_stays_text(saved):
         assert "\x1b" not in result.output
     assert spelled_out in drawn_text(run("show", "--dot", "--from", path).stdout)
     assert run_json("show", "--from", path)["gpus"][0]["name"] == HOSTILE
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        *("show", "matrix", "explain 0 1", "check", "fix", "traffic 0:1", "pick 2", "pick 2 --env"),
+        *("export rig", "export prometheus", "export graphml", "export slurm", "export nccl"),
+    ],
+)
+def test_no_command_passes_on_a_control_character_or_a_forged_line(saved, command):
+    forged = HOSTILE + "\nFORGED $(x) `y` \u009b\u202e"
+    facts = json.loads(pcietopo.example("switch-box").snapshot.to_json())
+    for record in (*facts["devices"], *facts["driver_gpus"], facts["host"]["cpu"]):
+        record["name"] = forged
+    for card in facts["driver_gpus"]:
+        card["uuid"] = forged
+    rig = f'[[gpu]]\nposition = "0000:00:01.0/00.0/00.0/00.0"\nlabel = {json.dumps(forged)}'
+    result = run(*command.split(), "--from", saved(json.dumps(facts)), "--expect", saved(rig))
+    assert result.exit_code == 0
+    assert all(line.isprintable() for line in result.output.split("\n"))
+    assert not re.search(r"(?m)^FORGED", result.output)
+    if command == "fix":
+        assert all(re.fullmatch("#.*|setpci .*", line) for line in result.stdout.splitlines())
+
+
+def test_a_large_machine_is_summed_up_by_its_switches(tree):
+    trays = (root_port(switch(*(gpu() for _ in range(3)), acs=REDIRECT)) for _ in range(7))
+    said = prose(run("show", "--from", tree(*trays)))
+    assert "All 42 routes between GPUs on one switch are likely via the CPU" in said
+    assert "`matrix` has all 420 routes" in said
 
 
 def test_the_diagram_marks_by_more_than_colour():

@@ -18,7 +18,7 @@ from fixtures.simulation import HOST
 from pcietopo.measure.probe import driver
 from pcietopo.measure.probe.worker.hip import Hip
 from pcietopo.measure.readers import read_runs
-from pcietopo.sources import child
+from pcietopo.sources.system import child
 from tests.stand_ins import driver_gpu, laid_over_sys
 from tests.support import ROOT, lacking, prose, run
 

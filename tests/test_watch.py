@@ -15,8 +15,8 @@ import pytest
 import pcietopo
 from fixtures.builder import rig
 from fixtures.parts import RX_7900, aer, gpu, root_port, switch
-from pcietopo.health.history import History
-from pcietopo.sources.sampler import Sampler
+from pcietopo.health.watching.history import History
+from pcietopo.sources.system.sampler import Sampler
 from tests.stand_ins import driver_gpu
 from tests.support import prose, run, with_driver
 

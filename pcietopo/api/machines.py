@@ -80,7 +80,7 @@ def scan(
     *, assume: AssumeArgument | None = None, expect: PathLike | None = None, nvml: bool = True
 ) -> Topology:
     """Read this machine. ACS needs root; ``nvml=False`` leaves NVIDIA's driver alone."""
-    from pcietopo.sources.live import scan_live
+    from pcietopo.sources.system.live import scan_live
 
     Assumptions.parse(assume)  # Fail before the slow part.
     return Topology(scan_live(nvml), assume=assume, expect=expect)

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from pcietopo.api.machines import Topology, envelope_of
 from pcietopo.errors import UsageError
 from pcietopo.health.run import Policy, run_checks
-from pcietopo.health.watch import Watch
+from pcietopo.health.watching.run import Watch
 from pcietopo.model.reports import CheckReport, DiffReport, FixReport
 from pcietopo.plan.diff.compare import compare
 from pcietopo.plan.fix import plan_fix
-from pcietopo.sources.live import is_of_this_machine
 from pcietopo.sources.rig_file import read_rig
-from pcietopo.sources.sampler import Sampler
+from pcietopo.sources.system.live import is_of_this_machine
+from pcietopo.sources.system.sampler import Sampler
 from pcietopo.sources.text import PathLike
 from pcietopo.topology.machine import Machine
 

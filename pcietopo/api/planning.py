@@ -8,7 +8,7 @@ from pcietopo.errors import UsageError
 from pcietopo.model.assumptions import AssumeArgument, Assumptions
 from pcietopo.model.plans import FleetReport, PickReport, TrafficReport
 from pcietopo.model.reports import ExportReport
-from pcietopo.output.exports import EXPORTS, nccl, schema
+from pcietopo.output.exports import EXPORTS, KINDS, nccl, schema
 from pcietopo.plan.fleet.run import survey_fleet
 from pcietopo.plan.pick.run import plan_pick
 from pcietopo.plan.traffic.flows import wanted_flows
@@ -51,8 +51,8 @@ def export(
     ``schema`` needs no machine. For ``nccl``, ``address_map`` gives devices' addresses in a guest.
     """
 
-    if kind not in (kinds := [*EXPORTS, "schema"]):
-        raise UsageError(f"cannot export {kind!r}: choose from {', '.join(kinds)}")
+    if kind not in KINDS:
+        raise UsageError(f"cannot export {kind!r}: choose from {', '.join(KINDS)}")
     if address_map and kind != "nccl":
         raise UsageError(f"cannot export {kind} with an address map: that is for nccl")
     if kind == "schema":

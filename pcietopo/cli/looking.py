@@ -18,7 +18,8 @@ from pcietopo.cli.printing import Drawing, drawing_options, is_stdout, print_jso
 @json_option
 def show(source: Source, all_devices: bool, dot: bool, output: Path | None, as_json: bool) -> None:
     """Draw the tree down to each GPU."""
-    from pcietopo.output import show_text, terminal
+    from pcietopo.output import terminal
+    from pcietopo.output.text import show as show_text
 
     drawing, topo = Drawing(dot, output, as_json), source.read()
     if drawing.is_wanted:
@@ -46,7 +47,7 @@ def matrix(source: Source, nics: bool, as_json: bool) -> None:
     if as_json:
         print_json(report)
         return
-    from pcietopo.output.pairs_text import print_matrix
+    from pcietopo.output.text.pairs import print_matrix
 
     print_report(topo, report, as_json, lambda out: print_matrix(out, topo._machine, report.pairs))
 
@@ -62,7 +63,7 @@ def explain(source: Source, a: str, b: str, as_json: bool) -> None:
 
     A and B are GPU indexes, addresses, UUIDs or labels. One may be a NIC's address.
     """
-    from pcietopo.output.pairs_text import print_explanation
+    from pcietopo.output.text.pairs import print_explanation
 
     topo = source.read()
     report = pcietopo.explain(topo, a, b)

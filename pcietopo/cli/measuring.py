@@ -113,6 +113,6 @@ def verify(source: Source, files: tuple[str, ...], as_json: bool) -> None:
 def _print_verdicts(
     topo: "pcietopo.Topology", report: "pcietopo.VerifyReport", as_json: bool
 ) -> None:
-    from pcietopo.output.verify_text import print_verdicts
+    from pcietopo.output.text.verify import print_verdicts
 
     print_report(topo, report, as_json, lambda out: print_verdicts(out, topo._machine, report))

@@ -10,6 +10,7 @@ import click
 import pcietopo
 from pcietopo.cli.options import (
     Source,
+    completing,
     json_option,
     knowledge_options,
     parse_duration,
@@ -22,18 +23,35 @@ from pcietopo.cli.printing import print_json, print_report
 _fail_on_option = click.option(
     "--fail-on",
     type=click.Choice(["error", "warning", "info"]),
+    metavar="SEVERITY",
     default="error",
-    help="The least severity that exits 1.",
+    help="The least that exits 1: error (the default), warning or info.",
 )
+
+
+def _rules() -> list[str]:
+    from pcietopo.health.run import Policy
+
+    return list(Policy().rules)
 
 
 @click.command(epilog="Example: sudo pcietopo check --expect rig.toml")
 @source_options
 @knowledge_options
 @click.option(
-    "--only", multiple=True, metavar="RULES", help="Run these, such as gpu-lost,lanes-lost."
+    "--only",
+    multiple=True,
+    metavar="RULES",
+    shell_complete=completing(_rules),
+    help="Run these, such as gpu-lost,lanes-lost.",
 )
-@click.option("--skip", multiple=True, metavar="RULES", help="Leave these out.")
+@click.option(
+    "--skip",
+    multiple=True,
+    metavar="RULES",
+    shell_complete=completing(_rules),
+    help="Leave these out.",
+)
 @_fail_on_option
 @click.option("--require-complete", is_flag=True, help="Exit 3 if any rule lacked its facts.")
 @json_option
@@ -50,7 +68,7 @@ def check(
     Exits 0 on a pass or warnings, 1 on an error, and 3 if too little could be checked. It needs no
     GPU driver.
     """
-    from pcietopo.output.check_text import print_check
+    from pcietopo.output.text.check import print_check
 
     topo = source.read()
     report = pcietopo.check(
@@ -88,7 +106,8 @@ def watch(
 
     It ends, after --duration or on Ctrl-C, with a summary and the exit status of `check`.
     """
-    from pcietopo.output import terminal, watch_text
+    from pcietopo.output import terminal
+    from pcietopo.output.text import watch as watch_text
 
     topo, console = source.read(), terminal.make_console()
     watching = pcietopo.watch(
@@ -125,7 +144,7 @@ def diff(source: Source, old: str, new: str | None, as_json: bool) -> None:
     OLD and NEW are snapshots, or anything else that --from reads. Without NEW, this machine is
     read. Exits 1 on a change, and 3 if it finds none but could compare no link.
     """
-    from pcietopo.output.diff_text import print_diff
+    from pcietopo.output.text.diff import print_diff
 
     if new and (source.paths or source.example):
         raise pcietopo.UsageError("NEW and --from or --example name two machines: give one of them")
@@ -145,7 +164,7 @@ def fix(source: Source, as_json: bool) -> None:
 
     It never runs them. Exits 3 where ACS could not be read.
     """
-    from pcietopo.output.fix_text import fix_script
+    from pcietopo.output.text.fix import fix_script
 
     topo = source.read()
     report = pcietopo.fix(topo)

@@ -3,11 +3,12 @@
 import functools
 import gc
 import io
+import os
 import re
 import signal
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,13 +16,16 @@ from typing import Any
 import click
 
 import pcietopo
+from pcietopo.model.assumptions import CHOICES
 from pcietopo.output.escape import printable
 
 Command = Callable[..., None]
+Completer = Callable[[click.Context, click.Parameter, str], list[str]]
 
 EXIT_BAD_INPUT = 2
 EXIT_UNABLE = 3
 EXIT_INTERRUPTED = 130
+EXIT_PIPE_CLOSED = 141
 
 OUTPUT_PATH = click.Path(path_type=Path, allow_dash=True, readable=False)
 
@@ -37,6 +41,15 @@ class Program(click.Group):
         except pcietopo.PcietopoError as error:
             click.echo(f"pcietopo: {printable(str(error))}", err=True)
             ctx.exit(EXIT_UNABLE if isinstance(error, pcietopo.ProbeError) else EXIT_BAD_INPUT)
+        except OSError as error:
+            # Files have errors of their own, so this is standard output. Python would try to
+            # flush it again at the end.
+            with suppress(OSError):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            if isinstance(error, BrokenPipeError):
+                ctx.exit(EXIT_PIPE_CLOSED)
+            click.echo(f"pcietopo: {printable(str(error))}. The output is not whole.", err=True)
+            ctx.exit(EXIT_BAD_INPUT)
         except KeyboardInterrupt:
             # click would exit 1, which scripts take for a failed check.
             ctx.exit(EXIT_INTERRUPTED)
@@ -99,6 +112,26 @@ def stopping_gently() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
 
 
+def completing(words: Callable[[], Iterable[str]]) -> Completer:
+    """For a shell's Tab key. The words are fetched late, so that ``--help`` stays quick."""
+
+    def complete(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
+        earlier = typed[: typed.rfind(",") + 1]
+        return [earlier + word for word in words() if (earlier + word).startswith(typed)]
+
+    return complete
+
+
+def _examples() -> list[str]:
+    from pcietopo.sources.inputs import example_names
+
+    return example_names()
+
+
+def _assumptions() -> list[str]:
+    return [f"{key}={value}" for key, values in CHOICES.items() for value in values]
+
+
 def parse_duration(ctx: click.Context, param: click.Parameter, text: str | None) -> float | None:
     """In seconds."""
     if text is None:
@@ -142,6 +175,7 @@ def source_options(command: Command) -> Command:
     @click.option(
         "--example",
         metavar="NAME",
+        shell_complete=completing(_examples),
         help="Read a modelled machine: switch-box, mining-rig, desktop or nvlink-server.",
     )
     @click.option("--no-nvml", is_flag=True, help="Do not ask NVIDIA's driver.")
@@ -164,6 +198,7 @@ assume_option = click.option(
     "--assume",
     multiple=True,
     metavar="KEY=VALUE",
+    shell_complete=completing(_assumptions),
     help="A what-if, or what a dump cannot tell: acs=on|off, p2p=on|off, iommu=off|pt|on, "
     "tree=real, gpu=VVVV:DDDD, riser=GPU:x1. Repeatable.",
 )

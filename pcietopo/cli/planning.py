@@ -11,6 +11,7 @@ from pcietopo.cli.options import (
     OUTPUT_PATH,
     Source,
     assume_option,
+    completing,
     expect_option,
     json_option,
     knowledge_options,
@@ -47,7 +48,7 @@ def traffic(
 
     SRC and DST are GPU indexes, addresses, UUIDs or labels, or `host`. Rates are upper bounds.
     """
-    from pcietopo.output.plan_text import print_traffic
+    from pcietopo.output.text.plan import print_traffic
 
     drawing, topo = Drawing(dot, output, as_json), source.read()
     report = pcietopo.traffic(topo, flows, pattern=pattern, gpus=split_lists(gpus) or None)
@@ -70,7 +71,7 @@ def pick(source: Source, n: int, exclude: tuple[str, ...], env: bool, as_json: b
     With --env it exits 3 if the driver's names for them are not known.
     """
     from pcietopo.output import terminal
-    from pcietopo.output.plan_text import print_pick, shell_lines
+    from pcietopo.output.text.plan import print_pick, shell_lines
 
     if env and as_json:
         raise pcietopo.UsageError("--env and --json both print: give one. The JSON holds env")
@@ -86,8 +87,14 @@ def pick(source: Source, n: int, exclude: tuple[str, ...], env: bool, as_json: b
     sys.exit(0 if are_named else EXIT_UNABLE)
 
 
+def _kinds() -> list[str]:
+    from pcietopo.output.exports import KINDS
+
+    return KINDS
+
+
 @click.command(epilog="Example: sudo pcietopo export rig -o rig.toml")
-@click.argument("kind")
+@click.argument("kind", shell_complete=completing(_kinds))
 @source_options
 @knowledge_options
 @click.option("-o", "--output", type=OUTPUT_PATH, help="Write this file instead of printing.")
@@ -157,8 +164,8 @@ def fleet(
     odd, else 2 if a file could not be read.
     """
     from pcietopo.output import terminal
-    from pcietopo.output.fleet_text import print_fleet
     from pcietopo.output.progress import progress_bar
+    from pcietopo.output.text.fleet import print_fleet
 
     with progress_bar() as progress:
         report = pcietopo.fleet(

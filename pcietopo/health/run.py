@@ -7,20 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from pcietopo.errors import UsageError
-from pcietopo.health import (  # noqa: F401
-    cards,
-    errors,
-    expected,
-    expected_routes,
-    kernel_options,
-    links,
-    peers,
-)
 from pcietopo.health.engine import CHECKS, Outcomes, Problem, Unknown
-from pcietopo.health.places import by_index, locate_all, splitter_of
+from pcietopo.health.rules import expected, links
 from pcietopo.model.reports import Finding, Severity, Status, Unchecked
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
+from pcietopo.topology.places import by_index, locate_all, splitter_of
 from pcietopo.topology.tree import Node
 
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")

@@ -16,7 +16,7 @@ from pcietopo.rules.case import Case
 from pcietopo.rules.permission import STATED
 from pcietopo.rules.predict import every_case, predict_pair
 from pcietopo.rules.routing import Routing
-from pcietopo.sources.merge import fill_in
+from pcietopo.sources.merging.merge import fill_in
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
 

@@ -8,7 +8,7 @@ from pcietopo.errors import UsageError
 
 AssumeArgument = Mapping[str, str | Sequence[str]]
 
-_CHOICES = {
+CHOICES = {
     "acs": ("on", "off"),
     "p2p": ("on", "off"),
     "iommu": ("off", "pt", "on"),
@@ -48,11 +48,10 @@ class Assumptions:
 def _checked(key: str, value: object) -> str | list[str]:
     items = value if isinstance(value, list | tuple) else [value]
     values = list(dict.fromkeys(str(item).strip() for item in items))
-    if key in _CHOICES:
-        if len(values) != 1 or values[0].lower() not in _CHOICES[key]:
+    if key in CHOICES:
+        if len(values) != 1 or values[0].lower() not in CHOICES[key]:
             raise UsageError(
-                f"cannot assume {key}={' and '.join(values)}: "
-                f"give one of {', '.join(_CHOICES[key])}"
+                f"cannot assume {key}={' and '.join(values)}: give one of {', '.join(CHOICES[key])}"
             )
         return values[0].lower()
     if key in _REPEATABLE:
@@ -61,5 +60,5 @@ def _checked(key: str, value: object) -> str | list[str]:
             if not re.fullmatch(pattern, item):
                 raise UsageError(f"cannot assume {key}={item}: give {wanted}")
         return values
-    keys = ", ".join([*_CHOICES, *_REPEATABLE])
+    keys = ", ".join([*CHOICES, *_REPEATABLE])
     raise UsageError(f"cannot assume {key!r}: the keys are {keys}")

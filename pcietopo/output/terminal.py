@@ -1,7 +1,9 @@
 """Writing to the terminal. rich sees to NO_COLOR, pipes and terminals without UTF-8."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
@@ -22,8 +24,15 @@ ROUTE_STYLES = {
 _WIDEST_PROSE = 100
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """rich would exit 1, which scripts take for a failed check."""
+        self.quiet = True
+        raise BrokenPipeError
+
+
 def make_console(stderr: bool = False) -> Console:
-    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    console = _Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     # What goes into a file should not depend on the window that it was made in.
     if not console.is_terminal:
         console.width = 80
@@ -38,9 +47,17 @@ def say(console: Console, text: str | Text, first: str = "", style: str = "") ->
     """Wrap a paragraph under a hanging prefix."""
     body = text if isinstance(text, Text) else plain(text, style)
     width = max(min(console.width, _WIDEST_PROSE) - len(first), 10)
-    for number, line in enumerate(body.wrap(console, width)):
+    # A path or an option that is cut in two cannot be pasted.
+    for number, line in enumerate(body.divide(_breaks(body.plain, width))):
         line.rstrip()
         console.print(Text(" " * len(first) if number else first) + line, soft_wrap=True)
+
+
+def _breaks(text: str, width: int) -> Iterator[int]:
+    start = 0
+    for word in re.finditer(r"\S+", text):
+        if word.start() > start and cell_len(text[start : word.end()]) > width:
+            yield (start := word.start())
 
 
 def print_provisos(console: Console, machine: Machine) -> None:

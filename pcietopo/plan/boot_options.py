@@ -2,7 +2,7 @@
 
 import re
 
-from pcietopo.health.kernel_options import names_port, option_values
+from pcietopo.health.rules.kernel_options import names_port, option_values
 from pcietopo.model.device import ACS_REDIRECT_BITS, AcsBit
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.tree import Node

@@ -4,7 +4,6 @@ from itertools import permutations
 from typing import Any
 
 from pcietopo.health.engine import IN_A_GUEST
-from pcietopo.health.places import by_index, listing
 from pcietopo.model.address import is_placeholder
 from pcietopo.model.assumptions import Assumptions
 from pcietopo.model.device import ACS_REDIRECT_BITS, PASSTHROUGH_DRIVERS
@@ -21,6 +20,7 @@ from pcietopo.rules.diversions import (
 from pcietopo.rules.predict import every_pair
 from pcietopo.rules.routing import Routing
 from pcietopo.topology.machine import Machine
+from pcietopo.topology.places import by_index, listing
 from pcietopo.topology.tree import Node, walk
 
 

@@ -8,14 +8,14 @@ from pathlib import Path
 from pcietopo.errors import InputError, UsageError
 from pcietopo.hardware.classes import is_gpu
 from pcietopo.model.snapshot import Snapshot
-from pcietopo.sources import kfd
 from pcietopo.sources.bus_numbers import place_by_bus_numbers
 from pcietopo.sources.file_tree import FileTree
 from pcietopo.sources.limits import MOST_FUNCTIONS, MOST_GPUS, refuse_over
-from pcietopo.sources.merge import Reading
+from pcietopo.sources.merging.merge import Reading
 from pcietopo.sources.names import complete_identities
 from pcietopo.sources.stored import looks_like_json, parse_snapshot
-from pcietopo.sources.sysfs import DEVICES, read_sysfs
+from pcietopo.sources.system import kfd
+from pcietopo.sources.system.sysfs import DEVICES, read_sysfs
 from pcietopo.sources.text import PathLike, cut_short, decode, display_name, read_content
 
 _EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -38,7 +38,7 @@ def read_inputs(paths: Sequence[PathLike]) -> Snapshot:
         if len(readings) == 1 and (readings[0].rank == _STORED or os.path.isdir(paths[0])):
             snapshot = readings[0].snapshot
         else:
-            from pcietopo.sources.joining import join
+            from pcietopo.sources.merging.joining import join
 
             # Among equals, the order of the arguments decides.
             snapshot = join([one._replace(rank=max(one.rank, 0)) for one in readings])
@@ -61,9 +61,12 @@ def read_inputs(paths: Sequence[PathLike]) -> Snapshot:
     return snapshot.model_copy(update={"devices": devices})
 
 
+def example_names() -> list[str]:
+    return sorted(file.stem for file in _EXAMPLES.glob("*.json"))
+
+
 def read_example(name: str) -> Snapshot:
-    names = sorted(f.name[:-5] for f in _EXAMPLES.iterdir() if f.name.endswith(".json"))
-    if name not in names:
+    if name not in (names := example_names()):
         raise UsageError(f"there is no example {name!r}: choose from {', '.join(names)}")
     return parse_snapshot((_EXAMPLES / f"{name}.json").read_text(encoding="utf-8"), name)
 

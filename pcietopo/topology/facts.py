@@ -3,7 +3,7 @@
 from pcietopo.model.assumptions import Assumptions
 from pcietopo.model.device import ACS_ISOLATING_BITS, ACS_REDIRECT_BITS, Acs, Device
 from pcietopo.model.snapshot import DriverGpu, Snapshot
-from pcietopo.sources.merge import fill_in
+from pcietopo.sources.merging.merge import fill_in
 from pcietopo.topology.tree import Node
 
 

@@ -75,7 +75,7 @@ def infer_riser(gpu: Endpoint) -> Riser | None:
     """A passive riser has no id. It shows as a narrow link, or by its retimers."""
     link = gpu.link
     if link.width in (1, 4) and link.width < (link.device_width or 0):
-        model = find_model(gpu.node.device)
+        model = gpu.model
         if "thunderbolt" in gpu.via[:1] or (model and model.own_cpu_link):
             return None
         return Riser(width=link.width, source="inferred")

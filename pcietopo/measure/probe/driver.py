@@ -7,7 +7,7 @@ from typing import Any
 from pcietopo.measure.probe.codes import OUT_OF_MEMORY, POISONING
 from pcietopo.measure.probe.flow import Flow
 from pcietopo.model.measurement import Fault
-from pcietopo.sources.child import Child, ChildEnded, ChildHung
+from pcietopo.sources.system.child import Child, ChildEnded, ChildHung
 
 # Without persistence mode the driver brings up every GPU first, which takes seconds apiece.
 OPEN_DEADLINE_S = 90.0

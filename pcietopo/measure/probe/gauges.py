@@ -3,9 +3,9 @@
 from pcietopo.hardware.ids import NVIDIA
 from pcietopo.model.device import AerCounters, LinkEnd
 from pcietopo.model.rates import line_rate, valid_generation, valid_width
-from pcietopo.sources.child import Message
-from pcietopo.sources.live import LiveFunction
-from pcietopo.sources.nvml_monitor import NvmlMonitor
+from pcietopo.sources.system.child import Message
+from pcietopo.sources.system.live import LiveFunction
+from pcietopo.sources.system.nvml_monitor import NvmlMonitor
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
 

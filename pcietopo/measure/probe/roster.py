@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pcietopo.errors import InputError, ProbeError
-from pcietopo.hardware.gpu_models import find_model
 from pcietopo.hardware.ids import ATI, NVIDIA
 from pcietopo.measure.join import find_gpu
 from pcietopo.measure.probe import codes
@@ -14,7 +13,7 @@ from pcietopo.model.address import short_address
 from pcietopo.model.device import PASSTHROUGH_DRIVERS
 from pcietopo.model.measurement import Fault, NamedGpu
 from pcietopo.model.snapshot import DriverGpu, cpu_numbers
-from pcietopo.sources.live import is_of_this_machine
+from pcietopo.sources.system.live import is_of_this_machine
 from pcietopo.topology.links import narrowest_link
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
@@ -158,5 +157,5 @@ def _plan_buffers(machine: Machine, gpu: Endpoint) -> BufferPlan:
 
 
 def _takes_fabric(gpu: Endpoint) -> bool:
-    model = find_model(gpu.node.device)
+    model = gpu.model
     return model is not None and model.fabric is not None

@@ -19,7 +19,7 @@ from pcietopo.measure.uplink import avoidable_uplink
 from pcietopo.model.measurement import Measurement
 from pcietopo.rules.case import Case
 from pcietopo.rules.routing import Routing
-from pcietopo.sources.live import timestamp
+from pcietopo.sources.system.live import timestamp
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
 

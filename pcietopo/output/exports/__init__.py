@@ -13,3 +13,4 @@ EXPORTS: dict[str, Callable[[Machine], tuple[str, list[str]]]] = {
     "ansible": ansible.local_facts,
     "graphml": graphml.graphml_text,
 }
+KINDS = [*EXPORTS, "schema"]

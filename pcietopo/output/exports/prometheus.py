@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import get_args
 
-from pcietopo.health.cards import active_nvlinks
-from pcietopo.health.errors import slot_tally
+from pcietopo.health.rules.cards import active_nvlinks
+from pcietopo.health.rules.errors import slot_tally
 from pcietopo.health.run import Policy, run_checks
 from pcietopo.model.address import is_placeholder
 from pcietopo.model.device import AER_SEVERITIES

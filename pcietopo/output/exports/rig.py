@@ -5,12 +5,11 @@ import textwrap
 from collections.abc import Iterator
 
 from pcietopo.errors import UsageError
-from pcietopo.health.cards import active_nvlinks
-from pcietopo.health.errors import span_tally
-from pcietopo.health.expected import mistaken_positions
-from pcietopo.health.expected_routes import is_surely_direct
-from pcietopo.health.links import Span, spans
-from pcietopo.health.places import locate, seat
+from pcietopo.health.rules.cards import active_nvlinks
+from pcietopo.health.rules.errors import span_tally
+from pcietopo.health.rules.expected import mistaken_positions
+from pcietopo.health.rules.expected_routes import is_surely_direct
+from pcietopo.health.rules.links import Span, spans
 from pcietopo.model.rig import RIG_VERSION, Place
 from pcietopo.output.escape import printable
 from pcietopo.rules.diversions import switch_mates
@@ -18,6 +17,7 @@ from pcietopo.rules.predict import every_pair
 from pcietopo.topology.links import PhysicalLink
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
+from pcietopo.topology.places import locate, seat
 
 _USUAL_ERROR_LIMIT = 1
 _LINK_KEYS = {"riser", "min_width", "min_gen", "min_nvlinks"}
@@ -66,7 +66,8 @@ def _comment(text: str) -> list[str]:
 
 def _quoted(text: str) -> str:
     """JSON's escapes are TOML's too, but for one character."""
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+    quoted = json.dumps(text, ensure_ascii=False)
+    return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in quoted)
 
 
 def _keys(values: dict[str, object]) -> list[str]:

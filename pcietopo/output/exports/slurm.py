@@ -2,11 +2,11 @@
 
 from pcietopo.errors import UsageError
 from pcietopo.hardware.ids import ATI, NVIDIA
-from pcietopo.health.places import by_index
 from pcietopo.rules.case import Case
 from pcietopo.rules.fabric import FABRICS, links_unread
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
+from pcietopo.topology.places import by_index
 
 _DEVICE_FILES = {NVIDIA: "/dev/nvidia", ATI: "/dev/dri/renderD"}
 

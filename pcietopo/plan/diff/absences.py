@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from pcietopo.health.places import locate
 from pcietopo.model.reports import Change
 from pcietopo.plan.diff.matching import Match
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
+from pcietopo.topology.places import locate
 
 
 def follow_absence(old: Machine, new: Machine, matches: list[Match]) -> Iterator[Change]:

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from itertools import permutations
 from typing import Any
 
-from pcietopo.health.cards import active_nvlinks
-from pcietopo.health.links import may_be_idling_narrow, slot_link
-from pcietopo.health.places import by_index, listing, locate, locate_all, pair_listing
+from pcietopo.health.rules.cards import active_nvlinks
+from pcietopo.health.rules.links import may_be_idling_narrow, slot_link
 from pcietopo.model.address import is_placeholder
 from pcietopo.model.device import AcsBit
 from pcietopo.model.reports import Change
@@ -24,6 +23,7 @@ from pcietopo.rules.routing import Routing
 from pcietopo.topology.links import PhysicalLink
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
+from pcietopo.topology.places import by_index, listing, locate, locate_all, pair_listing
 from pcietopo.topology.tree import Node
 
 
@@ -83,10 +83,10 @@ def _doubts(
         )
     for was, now in places:
         if _is_idle_narrowing(old, was, new, now):
-            narrow = min(_width(old, was) or 0, _width(new, now) or 0)
+            widths = _width(old, was) or 0, _width(new, now) or 0
             yield (
-                f"{locate(new, now)}: the link went from x{_width(old, was)} to x{_width(new, now)}. "
-                f"The card that was at x{narrow} narrows when idle, so compare under load."
+                f"{locate(new, now)}: the link went from x{widths[0]} to x{widths[1]}. "
+                f"The card that was at x{min(widths)} narrows when idle, so compare under load."
             )
 
 

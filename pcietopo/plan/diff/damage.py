@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from pcietopo.health.places import locate_all
 from pcietopo.model.reports import Change
 from pcietopo.plan.diff.matching import Match
 from pcietopo.plan.diff.symptoms import Sight, Symptoms, errors_grew
+from pcietopo.topology.places import locate_all
 
 
 def new_faults(before: Symptoms, after: Symptoms, matches: list[Match]) -> Iterator[Change]:

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from pcietopo.health.places import listing, locate
 from pcietopo.model.reports import Change
 from pcietopo.plan.diff.matching import Match
 from pcietopo.plan.diff.symptoms import Sight, Symptoms, is_alike, shows
 from pcietopo.topology.paths import Endpoint
+from pcietopo.topology.places import listing, locate
 
 # Address space is the firmware's doing, so a swap says nothing of bar-unassigned.
 _RULES = ("gpu-lost", "lanes-lost", "link-errors", "slow-link")

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from pcietopo.health.engine import CHECKS, Problem, Unknown
-from pcietopo.health.errors import Tally, span_tally
-from pcietopo.health.links import Span, may_be_idling_narrow, spans
+from pcietopo.health.rules.errors import Tally, span_tally
+from pcietopo.health.rules.links import Span, may_be_idling_narrow, spans
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
 

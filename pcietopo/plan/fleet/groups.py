@@ -3,10 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from pcietopo.health.places import listing
 from pcietopo.model.plans import Difference, HostGroup, OddHost
 from pcietopo.plan.fleet.buses import align_root_buses
 from pcietopo.plan.fleet.profile import WHOLE_HOST, Profile
+from pcietopo.topology.places import listing
 
 # A layout that so many hosts have, and this share of its neighbour's, is a design and no fault.
 _LEAST_HOSTS_OF_A_DESIGN = 3

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from sys import intern
 
 from pcietopo.hardware.classes import may_use_rdma
-from pcietopo.health.cards import active_nvlinks
-from pcietopo.health.links import may_be_idling_narrow, slot_link
-from pcietopo.health.places import seat
+from pcietopo.health.rules.cards import active_nvlinks
+from pcietopo.health.rules.links import may_be_idling_narrow, slot_link
 from pcietopo.model.address import bus_of, devfn_of
 from pcietopo.model.device import ACS_REDIRECT_BITS
 from pcietopo.topology.gpus import device_name
 from pcietopo.topology.links import PhysicalLink
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
+from pcietopo.topology.places import seat
 from pcietopo.topology.tree import Node
 
 Fact = tuple[str, str | None]

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from pcietopo.errors import UsageError
 from pcietopo.hardware.ids import ATI, NVIDIA
-from pcietopo.health.places import by_index
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
+from pcietopo.topology.places import by_index
 
 _COMPUTE_DRIVERS = {NVIDIA: "nvidia", ATI: "amdgpu"}
 # The table of pairs grows with the square of this.

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
-from pcietopo.health.places import by_index
 from pcietopo.model.plans import HOST, Alternative, Flow, LinkLoad
 from pcietopo.model.results import Route
 from pcietopo.plan.traffic.flows import Ends
@@ -16,6 +15,7 @@ from pcietopo.rules.case import Case
 from pcietopo.rules.predict import predict_pair
 from pcietopo.rules.routing import Routing
 from pcietopo.topology.machine import Machine
+from pcietopo.topology.places import by_index
 
 _CURES = (("acs", "off"), ("p2p", "on"), ("iommu", "pt"))
 _WHAT_IFS = [dict(some) for n in (1, 2, 3) for some in combinations(_CURES, n)] + [{"p2p": "off"}]

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from pcietopo.hardware.gpu_models import find_model
 from pcietopo.model.plans import Direction
 from pcietopo.model.results import Route
 from pcietopo.rules.case import Case
@@ -122,6 +121,6 @@ def _is_switched_by_count(case: Case) -> bool:
         return False
     labels = (peer.smi_label or "" for peer in gpu.peers)
     shown = sum(int(label[2:]) for label in labels if label.startswith("NV"))
-    model = find_model(case.src.node.device)
+    model = case.src.model
     own = sum(link.active for link in gpu.nvlinks or ()) or (model.links if model else None)
     return shown > (own or _MOST_NVLINKS_OF_A_GPU)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pcietopo.model.snapshot import Snapshot
 from pcietopo.sources.formats import bug_report, dmidecode, hwloc, nccl, nvidia_smi
 from pcietopo.sources.formats.lspci import parse_lspci
-from pcietopo.sources.merge import Reading
+from pcietopo.sources.merging.merge import Reading
 from pcietopo.sources.text import tidy
 
 

@@ -9,9 +9,9 @@ from pcietopo.model.address import parse_address, short_address
 from pcietopo.model.record import Missing
 from pcietopo.model.snapshot import DriverGpu, Host, Snapshot
 from pcietopo.sources.formats import kernel_log
-from pcietopo.sources.host import parse_cpuinfo, shows_hypervisor_flag
 from pcietopo.sources.limits import refuse_over
-from pcietopo.sources.merge import Reading, merge
+from pcietopo.sources.merging.merge import Reading, merge
+from pcietopo.sources.system.host import parse_cpuinfo, shows_hypervisor_flag
 from pcietopo.sources.text import cut_short
 
 MARK = "NVIDIA bug report log file"

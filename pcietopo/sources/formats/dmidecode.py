@@ -4,7 +4,7 @@ import re
 
 from pcietopo.model.address import parse_address
 from pcietopo.model.snapshot import FirmwareSlot, Host, Snapshot
-from pcietopo.sources.host import names_a_hypervisor
+from pcietopo.sources.system.host import names_a_hypervisor
 
 _RECORD = re.compile(r"System (Slot )?Information[ \t]*\n((?:[ \t]*(?!Handle )\S.{0,200}\n){1,40})")
 

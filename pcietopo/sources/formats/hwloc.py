@@ -12,8 +12,8 @@ from pcietopo.model.address import parse_address
 from pcietopo.model.device import Device, LinkEnd
 from pcietopo.model.snapshot import Cpu, DriverGpu, Host, NumaNode, NvLink, PeerAccess, Snapshot
 from pcietopo.sources.formats.xml import find_document, number
-from pcietopo.sources.host import names_a_hypervisor
 from pcietopo.sources.limits import MOST_FUNCTIONS, MOST_GPUS, MOST_NVLINKS, refuse_over
+from pcietopo.sources.system.host import names_a_hypervisor
 
 _ID = "([0-9a-f]{4})"
 _PCI_TYPE = re.compile(rf"{_ID} \[{_ID}:{_ID}] \[{_ID}:{_ID}]")

@@ -12,7 +12,7 @@ from pcietopo.measure.probe.worker.backend import DriverError
 from pcietopo.measure.probe.worker.bench import Bench
 from pcietopo.measure.probe.worker.cuda import Cuda
 from pcietopo.measure.probe.worker.hip import Hip
-from pcietopo.sources.child import connect_to_parent
+from pcietopo.sources.system.child import connect_to_parent
 
 BACKENDS = {"CUDA": Cuda, "HIP": Hip}
 

@@ -7,7 +7,7 @@ from pcietopo.model.snapshot import Snapshot
 from pcietopo.sources.formats.lspci.listing import parse_listing
 from pcietopo.sources.formats.lspci.machine_readable import as_headings
 from pcietopo.sources.formats.lspci.tree import parse_tree
-from pcietopo.sources.merge import Reading, merge
+from pcietopo.sources.merging.merge import Reading, merge
 
 _PATH_WITHOUT_BUSES = re.compile(r":[01][0-9a-f]\.[0-7]/[01][0-9a-f]\.[0-7](?:/\S+)? [A-Z]")
 _SEARCHED_FOR_PATHS = 4 << 20

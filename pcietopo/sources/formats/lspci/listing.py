@@ -13,7 +13,7 @@ from pcietopo.sources.config_space import decode_config, with_dropped_bars
 from pcietopo.sources.formats.lspci.identity import parse_class, parse_description
 from pcietopo.sources.formats.lspci.verbose import has_extended_capabilities, parse_verbose
 from pcietopo.sources.limits import MOST_FUNCTIONS, MOST_REPEATS, counting_gpus, refuse_over
-from pcietopo.sources.merge import fill_in
+from pcietopo.sources.merging.merge import fill_in
 from pcietopo.sources.text import cut_short
 
 _ADDRESS = r"(?:[0-9a-f]{4,8}:)?[0-9a-f]{2}:[01][0-9a-f]\.[0-7]"

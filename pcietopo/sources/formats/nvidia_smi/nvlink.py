@@ -8,7 +8,7 @@ from pcietopo.hardware.ids import NVIDIA
 from pcietopo.model.address import gpu_placeholder, parse_address
 from pcietopo.model.snapshot import DriverGpu, NvLink, Snapshot
 from pcietopo.sources.limits import MOST_GPUS, MOST_NVLINKS, MOST_REPEATS, refuse_over
-from pcietopo.sources.merge import different_machines
+from pcietopo.sources.merging.merge import different_machines
 from pcietopo.sources.text import cut_short
 
 _LINE = re.compile(

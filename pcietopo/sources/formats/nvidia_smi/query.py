@@ -12,7 +12,7 @@ from pcietopo.model.record import Missing
 from pcietopo.model.snapshot import DriverGpu, Host, Snapshot
 from pcietopo.sources.formats.xml import find_document
 from pcietopo.sources.limits import MOST_GPUS, MOST_REPEATS, refuse_over
-from pcietopo.sources.merge import different_machines
+from pcietopo.sources.merging.merge import different_machines
 
 # Each fact: its heading and key in the text, and its path in the XML.
 _FACTS = {

@@ -10,7 +10,7 @@ from pcietopo.model.address import gpu_placeholder
 from pcietopo.model.record import Missing
 from pcietopo.model.snapshot import DriverGpu, PeerAccess, Snapshot
 from pcietopo.sources.formats.nvidia_smi.matrices import Table, find_tables
-from pcietopo.sources.merge import different_machines
+from pcietopo.sources.merging.merge import different_machines
 
 _LABEL = re.compile("PIX|PXB|PHB|NODE|SYS|SOC|NV[1-9][0-9]?")
 _SHARES_SWITCH = {"PIX": True, "PXB": True, "NODE": False, "SYS": False, "PHB": False}

@@ -5,7 +5,7 @@ from collections import Counter
 from rich.console import Console
 
 from pcietopo.model.address import short_address
-from pcietopo.model.reports import CheckReport, DiffReport, Finding
+from pcietopo.model.reports import CheckReport, Finding
 from pcietopo.output.terminal import plain, say
 from pcietopo.output.words import count
 
@@ -60,16 +60,3 @@ def _tally(report: CheckReport) -> str:
         parts.append(f"{count(len(report.unchecked), 'rule')} not fully checked")
     doubt = " Too little could be checked to call it a pass." if report.status == "unknown" else ""
     return f": {', '.join(parts)}.{doubt}"
-
-
-def print_changes(console: Console, report: DiffReport) -> None:
-    for change in report.changes:
-        say(
-            console,
-            change.message,
-            first=f"{change.kind:9}",
-            style="bold" * (change.kind == "fault"),
-        )
-    if report.changes:
-        console.print()
-    say(console, f"{count(len(report.changes), 'change')}." if report.changes else "No change.")

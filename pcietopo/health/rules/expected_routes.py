@@ -3,16 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from pcietopo.hardware.gpu_models import find_model
 from pcietopo.hardware.ids import NVIDIA
 from pcietopo.health.engine import OR_EDIT, Outcomes, Problem, Unknown, check, present_gpus
-from pcietopo.health.places import pair_listing
 from pcietopo.model.results import Pair
 from pcietopo.rules.case import Case
 from pcietopo.rules.fabric import links_unread
 from pcietopo.rules.predict import predict_pair
 from pcietopo.rules.routing import Routing
 from pcietopo.topology.machine import Machine
+from pcietopo.topology.places import pair_listing
 
 
 @check
@@ -103,7 +102,7 @@ def _pcie_routes(routing: Routing) -> set[str]:
 
 
 def _unread_fabric(case: Case) -> set[str]:
-    models = [find_model(end.node.device) for end in case.ends]
+    models = [end.model for end in case.ends]
     if not links_unread(case) or any(model and model.fabric is None for model in models):
         return set()
     return {"nvlink" if case.src.node.device.vendor_id == NVIDIA else "xgmi"}

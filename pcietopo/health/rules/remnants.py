@@ -2,8 +2,8 @@
 
 from pcietopo.hardware.ids import ATI, NVIDIA
 from pcietopo.health.engine import Outcomes, Problem, Unknown
-from pcietopo.health.places import seat
 from pcietopo.topology.machine import Machine
+from pcietopo.topology.places import seat
 from pcietopo.topology.tree import Node, walk
 
 _AUDIO = "0403"

@@ -6,12 +6,12 @@ from contextlib import closing
 from typing import Any
 
 from pcietopo.health.engine import CHECKS
-from pcietopo.health.history import History
 from pcietopo.health.run import Policy, run_checks
-from pcietopo.health.watch_findings import earlier_errors, unsteady_links, with_findings
+from pcietopo.health.watching.findings import earlier_errors, unsteady_links, with_findings
+from pcietopo.health.watching.history import History
 from pcietopo.model.reports import CheckReport, WatchedGpu, WatchEvent
-from pcietopo.sources.live import timestamp
-from pcietopo.sources.sampler import Sampler
+from pcietopo.sources.system.live import timestamp
+from pcietopo.sources.system.sampler import Sampler
 from pcietopo.topology.machine import Machine
 
 _RULES = ("gpu-lost", "lanes-lost", "slow-link", "link-errors", "gpu-missing", "below-expected")

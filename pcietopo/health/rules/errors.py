@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pcietopo.health.engine import Outcomes, Problem, Unknown, hardware_check
-from pcietopo.health.links import Span, nics_beside_gpus, spans
-from pcietopo.health.places import seat
+from pcietopo.health.rules.links import Span, nics_beside_gpus, spans
 from pcietopo.model.device import (
     AER_SEVERITIES,
     CORRECTABLE_BITS,
@@ -17,6 +16,7 @@ from pcietopo.model.reports import Severity
 from pcietopo.topology.gpus import device_name
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
+from pcietopo.topology.places import seat
 from pcietopo.topology.tree import Node
 
 _NOT_OF_THE_LINK = HARMLESS_ERRORS | {"CorrIntErr", "HeaderOF"}

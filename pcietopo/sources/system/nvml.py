@@ -9,7 +9,7 @@ from pcietopo.model.device import LinkEnd
 from pcietopo.model.rates import valid_generation, valid_width
 from pcietopo.model.record import Missing
 from pcietopo.model.snapshot import DriverGpu, NvLink, PeerAccess, PeerStatus, Snapshot
-from pcietopo.sources.child import Child, ChildEnded, ChildHung, Message
+from pcietopo.sources.system.child import Child, ChildEnded, ChildHung, Message
 
 FACTS = "NVML's facts (UUIDs, NVLink, P2P permission)"
 
@@ -90,7 +90,7 @@ def _run_worker(
     """The last step that was begun, words for it, and ``done``, ``hung`` or ``crashed``."""
     step, about, worker = None, "while starting", None
     try:
-        worker = Child("pcietopo.sources.nvml_worker")
+        worker = Child("pcietopo.sources.system.nvml_worker")
         worker.send({"expected": expected, "skip": skip})
         while "done" not in (said := worker.receive(STEP_DEADLINE_S if step else START_DEADLINE_S)):
             if "begin" in said:

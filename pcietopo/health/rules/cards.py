@@ -1,6 +1,5 @@
 """Faults of a card itself: lost, without address space, or without what its peers need."""
 
-from pcietopo.hardware.gpu_models import find_model
 from pcietopo.hardware.ids import ATI, NVIDIA
 from pcietopo.health.engine import (
     NEEDS_ROOT,
@@ -11,12 +10,12 @@ from pcietopo.health.engine import (
     hardware_check,
     present_gpus,
 )
-from pcietopo.health.errors import slot_tally
-from pcietopo.health.places import listing, splitter_of
-from pcietopo.health.remnants import cards_without_gpu
+from pcietopo.health.rules.errors import slot_tally
+from pcietopo.health.rules.remnants import cards_without_gpu
 from pcietopo.model.device import Device
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
+from pcietopo.topology.places import listing, splitter_of
 from pcietopo.topology.tree import Node
 
 _SMALL_BAR = 256 << 20
@@ -146,7 +145,7 @@ def small_bar(machine: Machine) -> Outcomes:
 def no_atomics(machine: Machine) -> Outcomes:
     """PCIe atomics from an AMD GPU do not reach its root port, by the kernel's own test."""
     for gpu in present_gpus(machine):
-        model = find_model(gpu.node.device)
+        model = gpu.model
         if gpu.node.device.vendor_id != ATI or (model and model.own_cpu_link):
             continue
         hops = gpu.node.chain[1:]
@@ -182,7 +181,7 @@ def nvlink_down(machine: Machine) -> Outcomes:
     """Some of a GPU's NVLinks are inactive beside active ones. None at all is just no bridge."""
     gpus = [gpu for gpu in present_gpus(machine) if gpu.node.device.vendor_id == NVIDIA]
     for gpu in gpus if len(gpus) > 1 else ():
-        model, active = find_model(gpu.node.device), active_nvlinks(machine, gpu)
+        model, active = gpu.model, active_nvlinks(machine, gpu)
         if active is None:
             if model and model.fabric:
                 yield Unknown("NVIDIA's driver was not asked for its NVLinks", [gpu])

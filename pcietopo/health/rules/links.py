@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from pcietopo.hardware.classes import may_use_rdma
-from pcietopo.hardware.gpu_models import find_model, narrows_when_idle
+from pcietopo.hardware.gpu_models import narrows_when_idle
 from pcietopo.health.engine import (
     NEEDS_ROOT,
     Outcomes,
@@ -13,12 +13,12 @@ from pcietopo.health.engine import (
     hardware_check,
     present_gpus,
 )
-from pcietopo.health.places import seat
 from pcietopo.model.reports import Severity
 from pcietopo.model.rig import Uplink
 from pcietopo.topology.links import PhysicalLink, link_shape
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
+from pcietopo.topology.places import seat
 from pcietopo.topology.tree import Node
 
 _UNDER_LOAD = "`pcietopo probe --host-only`, or `watch` during a job, shows it under load"
@@ -95,7 +95,7 @@ def spans(machine: Machine, gpus: list[Endpoint] | None = None) -> Iterator[Span
 
 def _pcie_spans(machine: Machine) -> Iterator[Span]:
     """A coherent link carries the host copies of some modules, whose PCIe link is for control."""
-    models = ((gpu, find_model(gpu.node.device)) for gpu in present_gpus(machine))
+    models = ((gpu, gpu.model) for gpu in present_gpus(machine))
     gpus = [gpu for gpu, model in models if not (model and model.own_cpu_link)]
     return (span for span in spans(machine, gpus) if span.link.medium == "pcie")
 

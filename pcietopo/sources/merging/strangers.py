@@ -11,7 +11,7 @@ from pcietopo.model.address import address_order, is_placeholder, short_address
 from pcietopo.model.device import Device
 from pcietopo.model.record import Missing
 from pcietopo.model.snapshot import Host, Snapshot
-from pcietopo.sources.merge import Reading, different_machines, merge
+from pcietopo.sources.merging.merge import Reading, different_machines, merge
 from pcietopo.sources.names import complete_identities
 
 Objection = tuple[str, str]

@@ -9,8 +9,8 @@ from rich.text import Text
 from pcietopo.model.address import short_address, shorten_addresses
 from pcietopo.model.results import ExplainReport, Pair
 from pcietopo.output import words
-from pcietopo.output.summary import advice, summarise
 from pcietopo.output.terminal import ROUTE_STYLES, plain, print_columns, say
+from pcietopo.output.text.summary import advice, summarise
 from pcietopo.topology.gpus import device_name
 from pcietopo.topology.machine import Machine
 

@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from rich.console import Console
 from rich.text import Text
 
-from pcietopo.health.places import by_index, listing
 from pcietopo.model.address import is_placeholder, short_address, shorten_addresses
 from pcietopo.model.plans import Flow, PickReport, TrafficReport
 from pcietopo.output import words
 from pcietopo.output.terminal import ROUTE_STYLES, plain, print_columns, print_notes, say
 from pcietopo.topology.machine import Machine
+from pcietopo.topology.places import by_index, listing
 
 _MOST_ROWS = 16
 # What 80 columns leave beside the longest what-if.

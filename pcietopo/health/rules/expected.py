@@ -1,7 +1,6 @@
 """Holding a machine to its rig file."""
 
 from pcietopo.hardware.model_names import is_model
-from pcietopo.health.cards import active_nvlinks
 from pcietopo.health.engine import (
     IN_A_GUEST,
     NEEDS_ROOT,
@@ -12,11 +11,12 @@ from pcietopo.health.engine import (
     check,
     present_gpus,
 )
-from pcietopo.health.errors import allowed_per_hour, span_tally
-from pcietopo.health.links import Span, may_be_idling_narrow, spans
-from pcietopo.health.places import locate, seat
+from pcietopo.health.rules.cards import active_nvlinks
+from pcietopo.health.rules.errors import allowed_per_hour, span_tally
+from pcietopo.health.rules.links import Span, may_be_idling_narrow, spans
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
+from pcietopo.topology.places import locate, seat
 
 RIG_RULES = ("gpu-missing", "gpu-unexpected", "wrong-model", "below-expected", "wrong-route")
 

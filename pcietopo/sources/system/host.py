@@ -4,7 +4,7 @@ import re
 
 from pcietopo.model.snapshot import Cpu, Host, NumaNode, cpu_numbers
 from pcietopo.sources.file_tree import FileTree
-from pcietopo.sources.smbios import read_slots
+from pcietopo.sources.system.smbios import read_slots
 
 _HYPERVISOR_FIRMWARE = re.compile(
     "QEMU|KVM|VMware|VirtualBox|Bochs|HVM domU|Virtual Machine|Cloud Hypervisor|Parallels|"

@@ -7,11 +7,11 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from pcietopo.health.watch import Watch
+from pcietopo.health.watching.run import Watch
 from pcietopo.model.address import short_address
 from pcietopo.model.reports import WatchedGpu, WatchEvent
-from pcietopo.output.check_text import print_check
 from pcietopo.output.terminal import columns, plain, say
+from pcietopo.output.text.check import print_check
 from pcietopo.topology.links import link_shape
 
 _SHORTEST_PLACE = 12

@@ -11,10 +11,16 @@ from pcietopo.model.address import short_address
 from pcietopo.model.device import PASSTHROUGH_DRIVERS, AerCounters, Device, LinkEnd
 from pcietopo.model.record import Missing
 from pcietopo.model.snapshot import Snapshot
-from pcietopo.sources import nvml, udev
 from pcietopo.sources.file_tree import FileTree
 from pcietopo.sources.names import complete_identities
-from pcietopo.sources.sysfs import DEVICES, IommuReader, add_registers, aer_counters, read_sysfs
+from pcietopo.sources.system import nvml, udev
+from pcietopo.sources.system.sysfs import (
+    DEVICES,
+    IommuReader,
+    add_registers,
+    aer_counters,
+    read_sysfs,
+)
 
 ROOT = Path("/")
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import pynvml
 
-from pcietopo.sources.child import Message, connect_to_parent
+from pcietopo.sources.system.child import Message, connect_to_parent
 
 # Our own constants: the binding's NVML_P2P_CAPS_INDEX_READ is a tuple by mistake.
 P2P_QUERIES = {"read": 0, "write": 1, "nvlink": 2}

@@ -8,11 +8,11 @@ from pcietopo.hardware.ids import NVIDIA
 from pcietopo.model.device import LinkEnd
 from pcietopo.model.rates import valid_generation, valid_width
 from pcietopo.model.snapshot import DriverGpu, Snapshot
-from pcietopo.sources import live, udev
 from pcietopo.sources.file_tree import FileTree
 from pcietopo.sources.names import complete_identities
-from pcietopo.sources.nvml_monitor import NvmlMonitor
-from pcietopo.sources.sysfs import DEVICES, read_functions
+from pcietopo.sources.system import live, udev
+from pcietopo.sources.system.nvml_monitor import NvmlMonitor
+from pcietopo.sources.system.sysfs import DEVICES, read_functions
 
 # A card's functions come and go one by one.
 _SETTLE_S = 0.1

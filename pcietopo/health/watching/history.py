@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from pcietopo.hardware.gpu_models import narrows_when_idle
-from pcietopo.health.errors import slot_tally, span_tally
-from pcietopo.health.link_record import LinkRecord, Reading
-from pcietopo.health.links import slot_link, spans
-from pcietopo.health.places import locate
+from pcietopo.health.rules.errors import slot_tally, span_tally
+from pcietopo.health.rules.links import slot_link, spans
+from pcietopo.health.watching.link_record import LinkRecord, Reading
 from pcietopo.model.device import AER_SEVERITIES, AerCounters, Device
 from pcietopo.model.rates import line_rate
 from pcietopo.model.reports import WatchedGpu
@@ -17,6 +16,7 @@ from pcietopo.model.snapshot import DriverGpu, Snapshot
 from pcietopo.topology.links import link_shape
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
+from pcietopo.topology.places import locate
 
 Kind = Literal["link", "errors", "lost", "removed", "added", "back"]
 

@@ -6,8 +6,8 @@ from rich.text import Text
 
 from pcietopo.output import words
 from pcietopo.output.outline import CHIP_KINDS, Item, outline
-from pcietopo.output.summary import summarise
 from pcietopo.output.terminal import plain, say
+from pcietopo.output.text.summary import summarise
 from pcietopo.topology.links import link_shape
 from pcietopo.topology.machine import Machine
 

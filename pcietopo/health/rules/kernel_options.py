@@ -3,10 +3,10 @@
 import re
 
 from pcietopo.health.engine import Outcomes, Problem, Unknown, check
-from pcietopo.health.places import listing
 from pcietopo.model.address import parse_address
 from pcietopo.model.device import ACS_REDIRECT_BITS
 from pcietopo.topology.machine import Machine
+from pcietopo.topology.places import listing
 from pcietopo.topology.tree import Node
 
 _USE_FIX = "`pcietopo fix` prints the option that does clear ACS redirect."

@@ -11,8 +11,13 @@ from pcietopo.model.record import Missing
 from pcietopo.model.snapshot import DriverGpu, Snapshot
 from pcietopo.sources.bus_numbers import place_by_bus_numbers
 from pcietopo.sources.formats.nvidia_smi.topo import are_wired_apart
-from pcietopo.sources.merge import Reading, different_machines, merge, place_name
-from pcietopo.sources.strangers import Objection, gpus_of, model_objections, refuse_strangers
+from pcietopo.sources.merging.merge import Reading, different_machines, merge, place_name
+from pcietopo.sources.merging.strangers import (
+    Objection,
+    gpus_of,
+    model_objections,
+    refuse_strangers,
+)
 
 
 def join(readings: Sequence[Reading]) -> Snapshot:

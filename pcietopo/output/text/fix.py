@@ -5,8 +5,8 @@ import io
 from rich.console import Console
 
 from pcietopo.model.reports import FixReport
-from pcietopo.output.pairs_text import print_grid
 from pcietopo.output.terminal import print_missing, print_provisos, say
+from pcietopo.output.text.pairs import print_grid
 from pcietopo.topology.machine import Machine
 
 

@@ -19,9 +19,9 @@ from pcietopo.model.record import Missing
 from pcietopo.model.snapshot import Host, Snapshot
 from pcietopo.sources.config_space import Facts, decode_config, subsystem_facts, with_dropped_bars
 from pcietopo.sources.file_tree import FileTree, Folder
-from pcietopo.sources.host import read_host
-from pcietopo.sources.kfd import read_kfd
-from pcietopo.sources.merge import fill_in
+from pcietopo.sources.merging.merge import fill_in
+from pcietopo.sources.system.host import read_host
+from pcietopo.sources.system.kfd import read_kfd
 
 DEVICES = "sys/bus/pci/devices"
 

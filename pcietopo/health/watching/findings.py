@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from pcietopo.health.history import History
-from pcietopo.health.link_record import STEADY_SAMPLES
-from pcietopo.health.places import locate
 from pcietopo.health.run import SEVERITIES, Policy, run_checks
+from pcietopo.health.watching.history import History
+from pcietopo.health.watching.link_record import STEADY_SAMPLES
 from pcietopo.model.reports import CheckReport, Finding
 from pcietopo.topology.machine import Machine
+from pcietopo.topology.places import locate
 
 # Load that comes and goes between readings can pass for steady, now and then.
 _READINGS_PER_STRAY_FALL = 1000

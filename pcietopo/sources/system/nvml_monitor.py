@@ -5,7 +5,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from pcietopo.sources.child import Child, ChildEnded, ChildHung, Message, connect_to_parent
+from pcietopo.sources.system.child import Child, ChildEnded, ChildHung, Message, connect_to_parent
 
 DEADLINE_S = 15.0
 
@@ -41,7 +41,7 @@ class NvmlMonitor:
 def main() -> None:
     import pynvml
 
-    from pcietopo.sources.nvml_worker import Gpu
+    from pcietopo.sources.system.nvml_worker import Gpu
 
     say = connect_to_parent()
     pynvml.nvmlInit()

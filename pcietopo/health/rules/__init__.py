@@ -1,0 +1,13 @@
+"""The rules of ``check``, by subject. Importing a module registers its rules."""
+
+from pcietopo.health.rules import (
+    cards,
+    errors,
+    expected,
+    expected_routes,
+    kernel_options,
+    links,
+    peers,
+)
+
+__all__ = ["cards", "errors", "expected", "expected_routes", "kernel_options", "links", "peers"]

@@ -1,0 +1,1 @@
+"""Following links and errors over time."""

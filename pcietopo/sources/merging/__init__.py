@@ -1,0 +1,1 @@
+"""Making one snapshot of several inputs, if they are of one machine."""
