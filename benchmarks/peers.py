@@ -87,7 +87,7 @@ def beside_peers(title, tree, assume):
     topo = pcietopo.load(tree, assume=assume)
     pairs = len(pcietopo.predict_all(topo))
     print(f"{title}: {len(topo.snapshot.devices)} functions, {len(topo.gpus)} GPUs")
-    # Each round predicts for a new machine, so that nothing is remembered from the last.
+    # Each round predicts for a new Topology, which has worked nothing out yet.
     fresh = [pcietopo.Topology(topo.snapshot, assume=assume) for _ in range(ROUNDS + 1)]
     lstopo = ["lstopo-no-graphics", "--whole-io"]
     took = medians(
@@ -128,7 +128,7 @@ def scaling(small, large):
 
     print("Ten times the functions and GPUs, in process")
     for name in ("snapshot", "show", "show --json", "check"):
-        took = medians(7, small=command(name, small), large=command(name, large))
+        took = medians(11, small=command(name, small), large=command(name, large))
         tell(f"{name}, time", took["large"] / took["small"], 12)
         tell(f"{name}, memory", peak(command(name, large)) / peak(command(name, small)), 12)
 

@@ -7,6 +7,7 @@ import pytest
 
 import pcietopo
 from fixtures.parts import Function, gpu, root_port, switch
+from pcietopo.sources import file_tree
 from tests.support import gaps, prose, run
 
 GPU = "sys/bus/pci/devices/0000:01:00.0"
@@ -46,6 +47,16 @@ def test_trap_20_a_scan_wakes_nothing(tree, monkeypatch):
     assert [card.state for card in topo.gpus] == ["asleep", "ok"]
     assert (topo.gpus[0].link.width, topo.gpus[0].host_ceiling_gbs) == (None, None)
     assert "would wake" in gaps(topo)
+
+
+def test_a_scan_reads_few_registers_and_none_of_a_cards_audio(tree, monkeypatch):
+    folder = tree(root_port(gpu(lanes=8), Function("10de:22ba", "0403", 0)))
+    sizes, real_read = [], file_tree._read_at
+    monkeypatch.setattr(file_tree, "_read_at", lambda *a: sizes.append(a[1]) or real_read(*a))
+    topo = pcietopo.load(folder)
+    assert 0 < sum(size for size in sizes if size <= 4096) < 256
+    assert [device.responds for device in topo.snapshot.devices] == [None, True, True, None]
+    assert topo.graph.edges["0000:00:01.0", "0000:01:00.1"]["width"] == 8
 
 
 def test_an_old_kernel_tells_sleep_by_runtime_status(machine):

@@ -15,7 +15,7 @@ from pcietopo.model.snapshot import Cpu
 Span = tuple[float, float]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Platform:
     name: str
     vendor: Literal["amd", "intel"]

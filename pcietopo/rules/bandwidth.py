@@ -70,18 +70,24 @@ def via_cpu_estimate(case: Case) -> Estimate:
     link = case.narrowest_via_cpu
     if link is None or link.ceiling_gbs is None:
         return Estimate()
-    platform = case.machine.platform
+    return _forwarded(link, link.ceiling_gbs, case.machine.platform, case.same_socket)
+
+
+@lru_cache(maxsize=1024)
+def _forwarded(
+    link: PhysicalLink, ceiling: float, platform: Platform | None, same_socket: bool | None
+) -> Estimate:
     share, cause = _forwarding_share(link, platform)
-    low, high = share[0] * link.ceiling_gbs, share[1] * link.ceiling_gbs
+    low, high = share[0] * ceiling, share[1] * ceiling
     if platform and platform.forwarding_gbs and platform.forwarding_gbs[0] < low:
         low, high = platform.forwarding_gbs[0], min(high, platform.forwarding_gbs[1])
-    if case.same_socket is not True:
+    if same_socket is not True:
         limit = (platform and platform.socket_link_gbs) or _UNKNOWN_SOCKET_LINK_GBS
         if limit[0] < low:
             # Where it is not known whether the socket link is crossed, cover both cases.
-            low, high = limit[0], high if case.same_socket is None else min(high, limit[1])
+            low, high = limit[0], high if same_socket is None else min(high, limit[1])
             cause = "the link between sockets"
-    return _on_link(link, (low / link.ceiling_gbs, high / link.ceiling_gbs), cause)
+    return _on_link(link, (low / ceiling, high / ceiling), cause)
 
 
 def staged_estimate(case: Case) -> Estimate:

@@ -23,18 +23,18 @@ class Case:
         up, down, shared = src.node.chain, dst.node.chain, 0
         if up[-1] is down[-1]:
             shared = sum(a is b for a, b in zip(reversed(up), reversed(down), strict=False))
-        self.src_branch = up[: len(up) - shared]
-        self.dst_branch = down[: len(down) - shared]
-        self.trunk = trunk = up[len(up) - shared :]
+        self.src_branch = up[:-shared] if shared else up
+        self.dst_branch = down[:-shared] if shared else down
+        self.trunk = trunk = up[-shared:] if shared else []
         """The lowest common ancestor, then all above it."""
         self.switch = trunk[0] if trunk and trunk[0].role == "upstream" else None
         """The upstream port of the switch in which the two paths meet."""
 
         self.driver_answer = machine.answers.get((src.address, dst.address))
         sockets = machine.sockets
-        self.same_socket = None if machine.virtual else sockets.same_socket(src.node, dst.node)
         one, other = sockets.numa_node(src.node), sockets.numa_node(dst.node)
         self.numa_nodes = None if one is None or other is None else (one, other)
+        self.same_socket = None if machine.virtual else sockets.same_socket(src.node, dst.node)
 
     @property
     def src_turn(self) -> Node:
@@ -60,7 +60,9 @@ class Case:
     @property
     def narrowest_via_cpu(self) -> PhysicalLink | None:
         up, down = self.src.narrowest, self.dst.narrowest
-        if not (up and down and self.cpu_links):
+        if not (up and down and self.machine.host_links(self.src)):
+            return None
+        if not self.machine.host_links(self.dst):
             return None
         return down if (down.ceiling_gbs or 0) < (up.ceiling_gbs or 0) else up
 

@@ -11,7 +11,7 @@ T = TypeVar("T")
 Subject = TypeVar("Subject")
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Answer(Generic[T]):
     value: T
     message: str

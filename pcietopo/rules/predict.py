@@ -31,7 +31,13 @@ def predict_pair(routing: Routing) -> Pair:
     case, pcie_route = routing.case, routing.wiring.value
     caveats = CAVEATS.every_answer(routing)
     speed = estimate(routing)
-    reasons = routing.reasons + [caveat.reason for caveat in caveats]
+    reasons, risks, certain = routing.reasons, [], True
+    for answer in routing.deciding:
+        certain &= answer.certain
+    for caveat in caveats:
+        certain &= caveat.certain
+        reasons.append(caveat.reason)
+        risks += [caveat.value] if caveat.value else []
     # A NIC's own port may be slower than its slot, and no input tells that speed.
     if speed.basis and case.between_gpus:
         reasons.append(reason("bandwidth", speed.basis))
@@ -39,10 +45,7 @@ def predict_pair(routing: Routing) -> Pair:
     links = fabric.bond.count if fabric and fabric.links_read and fabric.bond else None
     turn = case.src_turn if case.switch else case.src.node
     is_named = bool(case.trunk) and not is_placeholder(turn.address)
-    trusted_tree = case.machine.assumptions.choice("tree") is None or routing.route == "staged"
-    certain = trusted_tree and False not in [
-        answer.certain for answer in routing.deciding + caveats
-    ]
+    certain &= "tree" not in case.machine.assumptions.given or routing.route == "staged"
     return Pair(
         src=case.src.address,
         dst=case.dst.address,
@@ -57,6 +60,6 @@ def predict_pair(routing: Routing) -> Pair:
         ceiling_gbs=speed.ceiling_gbs,
         bottleneck=speed.bottleneck,
         expected_gbs=speed.expected_gbs if case.between_gpus else None,
-        risks=[caveat.value for caveat in caveats if caveat.value],
+        risks=risks,
         reasons=reasons,
     )

@@ -29,7 +29,7 @@ class Routing:
         self.fabric = FABRICS.first_answer(case)
         self.stated = STATED.first_answer(case)
         self.permission = self.stated or INFERRED.decide(case)
-        self.translating = [case.title(end) for end in case.ends if end.node.device.iommu == "on"]
+        self.translating = [case.title(end) for end in case.ends if end.is_translated]
         """The ends whose DMA goes through a translating IOMMU."""
         self.route, self.deciding = self._decide()
         self.uses_pcie_p2p = (
@@ -44,8 +44,8 @@ class Routing:
     @property
     def reasons(self) -> list[Reason]:
         """The deciding ones, then the wiring, which always has something to say."""
-        reasons = [answer.reason for answer in self.deciding]
-        if self.wiring.rule not in [answer.rule for answer in self.deciding]:
+        reasons = [reason(answer.rule, answer.message) for answer in self.deciding]
+        if self.wiring not in self.deciding:
             reasons.append(reason(self.wiring.rule, f"By wiring alone: {self.wiring.message}"))
         return reasons
 

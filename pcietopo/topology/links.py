@@ -31,6 +31,9 @@ class PhysicalLink:
     both_ends_read: bool = False
     current_gbs: float | None = None
 
+    def __hash__(self) -> int:
+        return hash(self.lower)
+
     @cached_property
     def lanes(self) -> int | None:
         """As trained; or, from an input that gives only both ends' maxima, the most."""
@@ -108,6 +111,8 @@ def link_above(node: Node, trust_port: bool) -> PhysicalLink:
         return PhysicalLink(upper, node.address, "thunderbolt", None, lanes, best, lanes)
 
     below = node.device.link
+    if port and node.device.responds is None and not below.max_gen and not below.current_gbs:
+        below = port.children[0].device.link  # A card's functions share the link.
     above = port.device.link if port and trust_port else _UNREAD
     if port and port.is_chip("thunderbolt"):
         # These ports advertise 2.5 GT/s whatever they carry.

@@ -33,6 +33,7 @@ class Endpoint:
 
     def __post_init__(self) -> None:
         self.address = self.node.address
+        self.is_translated = self.node.device.iommu == "on"
 
     @cached_property
     def model(self) -> Model | None:

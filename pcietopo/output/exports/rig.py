@@ -65,7 +65,7 @@ def _comment(text: str) -> list[str]:
 
 
 def _quoted(text: str) -> str:
-    """JSON's escapes are TOML's too, but for one character."""
+    """JSON's escapes are TOML's too, but it lets some control characters through."""
     quoted = json.dumps(text, ensure_ascii=False)
     return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in quoted)
 

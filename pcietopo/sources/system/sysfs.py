@@ -35,8 +35,7 @@ _IOMMU_MODES: dict[str, IommuMode] = {
 }
 _AER_FILES = [f"aer_dev_{severity}" for severity in AER_SEVERITIES]
 _BRIDGE = "0604"
-# Audio and USB, which graphics cards have beside their GPU.
-_BYSTANDERS = ("0403", "0c03", "0c80")
+_AUDIO_AND_USB = ("0403", "0c03", "0c80")
 _REMOVABLE: dict[str | None, bool] = {"removable": True, "fixed": False}
 # Host and ISA bridges, memory and interrupt controllers, counters, and dummies.
 _SYSTEM_CLASSES = ("0600", "0601", "05", "08", "11", "13")
@@ -69,7 +68,7 @@ def read_functions(files: FileTree, host: Host, folders: Iterable[str] | None = 
     cached = {a: _cached_facts(a, folder, slots, iommu) for a, folder in folder_of.items()}
     untouched = _would_wake_something(cached)
     for address, facts in cached.items():
-        if address not in untouched and not _is_part_of_the_cpu(facts):
+        if not (address in untouched or _is_part_of_the_cpu(facts) or _is_beside_a_gpu(facts)):
             add_registers(folder_of[address], facts)
         if "vendor_id" not in facts:
             facts |= _ids(folder_of[address])
@@ -111,21 +110,24 @@ def _cached_facts(
     class_id = _hex_id(folder, "class", shift=8)
     facts: Facts = {"address": address, "class_id": class_id, **_place(folder.path)}
     # A bridge has the NUMA node of its root bus, and its ids in its registers.
-    if class_id != _BRIDGE or not facts["parent"]:
+    is_minor = _is_beside_a_gpu(facts)
+    if (class_id != _BRIDGE and not is_minor) or not facts["parent"]:
         facts["numa_node"] = folder.number("numa_node")
     if class_id != _BRIDGE:
         facts |= _ids(folder)
     if _is_part_of_the_cpu(facts):
         return facts
-    facts["slot_name"] = slots.get(address[:-2]) or slots.get(bus_of(address))
     facts["power_state"] = _power_state(folder, class_id)
     facts["aer"] = aer_counters(folder)
+    if class_id != _BRIDGE:
+        facts["driver"] = folder.link_name("driver")
+    if is_minor:
+        return facts
+    facts["slot_name"] = slots.get(address[:-2]) or slots.get(bus_of(address))
     facts |= iommu.read(folder, with_mode=class_id != _BRIDGE)
     if class_id == _BRIDGE:
         facts["removable"] = _REMOVABLE.get(folder.text("removable")) if facts["parent"] else None
-        return facts
-    facts["driver"] = folder.link_name("driver")
-    if class_id not in _BYSTANDERS:
+    else:
         facts["virtual_function"] = folder.link_name("physfn") is not None
         facts["local_cpus"] = folder.text("local_cpulist")
         facts["bars"] = _bars(folder.text("resource"))
@@ -139,6 +141,12 @@ def _hex_id(folder: Folder, name: str, shift: int = 0) -> str | None:
 
 def _ids(folder: Folder) -> Facts:
     return {"vendor_id": _hex_id(folder, "vendor"), "device_id": _hex_id(folder, "device")}
+
+
+def _is_beside_a_gpu(facts: Facts) -> bool:
+    """A card's audio or USB function. Function 0 speaks for the link that they share."""
+    is_lesser = facts["class_id"] in _AUDIO_AND_USB and not facts["address"].endswith(".0")
+    return is_lesser and facts["on_root_bus"] is False
 
 
 def _is_part_of_the_cpu(facts: Facts) -> bool:
