@@ -159,7 +159,10 @@ def verdicts(old, new):
         ([noisy(A, 5000), noisy(B, 2)], [noisy(B, 4000), noisy(A)], ["slot"]),
         ([noisy(A, 5000), noisy(B)], [None, noisy(A)], ["slot"]),
         ([noisy(A, 5000), None], [None, noisy(A)], ["unclear"]),
-        ([noisy(A, 5000), noisy(B)], [noisy(B), None], ["gone"]),
+        ([noisy(A, 5000), noisy(B)], [noisy(B), None], ["card"]),
+        ([noisy(A, 5000), noisy(B)], [noisy(C), noisy(B)], ["gone"]),
+        # With no identity the fault has moved, and is not new as well.
+        ([noisy(None, 5000), noisy(None)], [noisy(None), noisy(None, 5000)], ["moved"]),
         ([noisy(A, lanes=8), None], [None, noisy(A, lanes=1)], ["unclear"]),
         # Every card is on an undeclared x1 riser, which must not hide the errors.
         (
@@ -181,6 +184,27 @@ def test_a_fault_is_not_gone_where_it_could_not_show(machine):
     old = machine(*slots(noisy(A, 500), noisy(B)), **uptime(1000))
     later = (machine(*slots(noisy(B), noisy(A)), **uptime(hours)) for hours in (1, 10))
     assert [verdicts(old, new) for new in later] == [["unclear"], ["gone"]]
+    # A minute after boot, no work has run yet.
+    old = machine(*slots(noisy(A, 50_000), noisy(B)), **uptime(2))
+    assert verdicts(old, machine(*slots(noisy(B), noisy(A)), **uptime(1 / 60))) == ["unclear"]
+
+
+def test_a_slower_place_that_was_clean_does_not_share_the_blame(machine):
+    old = machine(root_port(noisy(A, 5000)), root_port(noisy(B), gen=2), **uptime(1))
+    new = machine(root_port(noisy(B)), root_port(noisy(A, 5000), gen=2), **uptime(1))
+    assert pcietopo.diff(old, new).changes[-1].message.endswith("Suspect the card.")
+
+
+@pytest.mark.parametrize("serial", [A, None])
+@pytest.mark.parametrize(
+    ("errors", "hours", "said"),
+    [(4000, 1, "is still there"), (0, 1, "does not show now"), (0, 0.01, "no fair chance")],
+)
+def test_after_a_new_riser_diff_says_whether_it_helped(machine, serial, errors, hours, said):
+    old = machine(*slots(noisy(serial, 5000), noisy(B)), **uptime(1))
+    report = pcietopo.diff(old, machine(*slots(noisy(serial, errors), noisy(B)), **uptime(hours)))
+    (note,) = report.notes
+    assert (report.exit_code, said in note, note.startswith("GPU 0 ")) == (0, True, True)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from pcietopo.plan.diff.faults import follow_faults
 from pcietopo.plan.diff.matching import Match, match_cards
 from pcietopo.plan.diff.nics import nic_changes
 from pcietopo.plan.diff.symptoms import Symptoms
+from pcietopo.plan.diff.unmoved import UnmovedFaults
 from pcietopo.rules.case import Case
 from pcietopo.rules.diversions import peers_of_gpus
 from pcietopo.rules.fabric import links_unread
@@ -36,12 +37,14 @@ def compare(old: Machine, new: Machine) -> dict[str, Any]:
     places += [(m.old, m.new) for m in matches if m.old and m.new and not _both_placed(m)]
     places = [(a, b) for a, b in places if "lost" not in (old.state(a), new.state(b))]
     symptoms = Symptoms(old), Symptoms(new)
+    unmoved = UnmovedFaults(*symptoms, matches)
     changes = [
         *_cards(old, new, matches),
         *nic_changes(old, new),
         *follow_faults(*symptoms, matches),
+        *unmoved.changes(),
         *follow_absence(old, new, matches),
-        *new_faults(*symptoms, matches),
+        *new_faults(*symptoms, matches, unmoved.explained),
         *_links(old, new, places),
         *_acs(old, new),
         *_iommu(new, places),
@@ -51,7 +54,11 @@ def compare(old: Machine, new: Machine) -> dict[str, Any]:
     return {
         "changes": list(map(_without_placeholders, changes)),
         "links_compared": len(places) - len(unread),
-        "notes": [*_doubts(old, new, places, unread), *absence_hints(old, new, matches)],
+        "notes": [
+            *unmoved.notes(),
+            *_doubts(old, new, places, unread),
+            *absence_hints(old, new, matches),
+        ],
     }
 
 
@@ -113,8 +120,8 @@ def _cards(old: Machine, new: Machine, matches: list[Match]) -> Iterator[Change]
                 continue
             gone.remove(former)
             earlier = old.record(former).name
-            other = "another card of that model" if earlier == model else f"a {earlier}"
-            message = f"{here}, a {model}, has replaced {other}."
+            other = "another card of that model" if earlier == model else f"the {earlier}"
+            message = f"{here} is new: {model}. It has replaced {other}."
             yield Change(kind="replaced", devices=devices, message=message, old=earlier, new=model)
         elif _both_placed(match) and was.position != now.position:
             how = "has moved here" if match.by_identity else "seems to have moved here"
@@ -129,7 +136,7 @@ def _cards(old: Machine, new: Machine, matches: list[Match]) -> Iterator[Change]
             yield Change(kind="back", devices=devices, message=f"{here} is back on the bus.")
     for was in gone:
         model = old.record(was).name
-        message = f"What was {locate(old, was)}, a {model}, is gone."
+        message = f"The {model} that was {locate(old, was)} is gone."
         yield Change(kind="lost", devices=[was.address], message=message, old=model)
 
 

@@ -8,7 +8,10 @@ from pcietopo.plan.diff.symptoms import Sight, Symptoms, errors_grew
 from pcietopo.topology.places import locate_all
 
 
-def new_faults(before: Symptoms, after: Symptoms, matches: list[Match]) -> Iterator[Change]:
+def new_faults(
+    before: Symptoms, after: Symptoms, matches: list[Match], explained: set[tuple[str, str]]
+) -> Iterator[Change]:
+    """``explained`` holds the link and rule of each fault that is known to have moved there."""
     told: set[str] = set()
     for match in matches:
         if (gpu := match.new) is None:
@@ -25,6 +28,8 @@ def new_faults(before: Symptoms, after: Symptoms, matches: list[Match]) -> Itera
             now = after.links[link.lower]
             told.update([link.lower] if pasts else [])
             for rule, problem in now.faults.items():
+                if (link.lower, rule) in explained:
+                    continue
                 # These show as a change of state, or of the place's link.
                 is_told = rule == "gpu-lost" or (rule == "lanes-lost" and in_place)
                 if pasts and not is_told and all(_is_worse(rule, one, now) for one in pasts):

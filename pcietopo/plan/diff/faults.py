@@ -6,41 +6,20 @@ from dataclasses import dataclass
 
 from pcietopo.model.reports import Change
 from pcietopo.plan.diff.matching import Match
-from pcietopo.plan.diff.symptoms import Sight, Symptoms, is_alike, shows
+from pcietopo.plan.diff.symptoms import SWAP_RULES, Sight, Symptoms, Trial, shows
 from pcietopo.topology.paths import Endpoint
 from pcietopo.topology.places import listing, locate
-
-# Address space is the firmware's doing, so a swap says nothing of bar-unassigned.
-_RULES = ("gpu-lost", "lanes-lost", "link-errors", "slow-link")
-
-
-@dataclass(frozen=True)
-class _Trial:
-    """The faulty card in another place, or another card in its place."""
-
-    now: Sight | None
-    control: Sight | None
-    """What that other place, or that other card, showed before."""
-
-    def result(self, rule: str, faulty: Sight) -> bool | None:
-        found = shows(rule, faulty, self.now) if self.now else None
-        if not found or self.now is None or self.is_controlled(rule, faulty):
-            return found
-        # The other place or card may have a fault of its own.
-        had_it = self.control is not None and shows(rule, faulty, self.control)
-        return True if not had_it and is_alike(rule, faulty, self.now) else None
-
-    def is_controlled(self, rule: str, faulty: Sight) -> bool:
-        return self.control is not None and shows(rule, faulty, self.control) is False
 
 
 @dataclass(frozen=True)
 class _Swap:
     faulty: Sight
-    card: _Trial
-    slot: _Trial
+    card: Trial
+    slot: Trial
     partner_vanished: bool
     """The card that made room for it is nowhere in the new reading."""
+    vanished_in_swap: bool
+    """It is nowhere in the new reading, and the card in its place has left another empty."""
 
 
 def follow_faults(before: Symptoms, after: Symptoms, matches: list[Match]) -> Iterator[Change]:
@@ -50,16 +29,16 @@ def follow_faults(before: Symptoms, after: Symptoms, matches: list[Match]) -> It
         if was is None or was.position is None or (card and card.position is None):
             continue
         if card and card.position == was.position:
-            if not match.by_identity:
-                yield from _without_identity(before, after, was, card)
             continue
         former = before.at.get(card.position or "") if card else None
         successor = after.at.get(was.position)
+        origin = earlier[successor] if successor else None
         swap = _Swap(
             before.of(was),
-            _Trial(_sight(after, card), _sight(before, former)),
-            _Trial(_sight(after, successor), _sight(before, successor and earlier[successor])),
+            Trial(_sight(after, card), _sight(before, former)),
+            Trial(_sight(after, successor), _sight(before, origin)),
             partner_vanished=former is not None and former not in earlier.values(),
+            vanished_in_swap=not card and origin is not None and origin.position not in after.at,
         )
         yield from _after_swap(swap, is_sure=match.by_identity or card is None)
 
@@ -74,7 +53,7 @@ def _where(sight: Sight) -> str:
 
 def _after_swap(swap: _Swap, is_sure: bool) -> Iterator[Change]:
     alike: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
-    for rule in _RULES:
+    for rule in SWAP_RULES:
         if rule in swap.faulty.faults and (found := _verdict(swap, rule)):
             alike[found].append(rule)
     for (verdict, words), rules in alike.items():
@@ -106,6 +85,11 @@ def _verdict(swap: _Swap, rule: str) -> tuple[str, str] | None:
             f"has left the card, now {_where(card)}, and the card that sat there does not appear. "
             "If you put that one in the faulty slot, suspect the slot's riser or cable."
         )
+    if slot and with_slot is False and swap.vanished_in_swap:
+        return "card", (
+            f"has left the slot, now {_where(slot)}, and the card that had it does not appear. "
+            "If you put that one in the good card's place, suspect the card."
+        )
     if with_slot is False and (with_card is False or card is None):
         cure = "Reseating may have cured it" if card else "It may have left with the old card"
         return "gone", f"does not show now. {cure}; confirm that under load."
@@ -132,29 +116,3 @@ def _outcome(now: Sight | None, found: bool | None, rule: str, faulty: Sight, ab
     else:
         what = "had no fair chance to show it"
     return f"{what}, as {_where(now)}"
-
-
-def _without_identity(
-    before: Symptoms, after: Symptoms, was: Endpoint, card: Endpoint
-) -> Iterator[Change]:
-    """Cards of one model look alike, so only the fault can be seen to move."""
-    faulty = before.of(was)
-    moved: defaultdict[Endpoint, list[str]] = defaultdict(list)
-    for rule in _RULES:
-        if rule not in faulty.faults or shows(rule, faulty, after.of(card)) is not False:
-            continue
-        fresh = [
-            gpu
-            for position, gpu in after.at.items()
-            if position in before.at
-            and _Trial(after.of(gpu), before.of(before.at[position])).result(rule, faulty)
-        ]
-        if len(fresh) == 1:
-            moved[fresh[0]].append(rule)
-    for gpu, rules in moved.items():
-        message = (
-            f"The fault ({listing(rules)}) has moved from {locate(after.machine, card)} "
-            f"to {locate(after.machine, gpu)}. If you swapped those two, it followed the card, or "
-            "the riser if that went with it. No UUID or serial was read to confirm it."
-        )
-        yield Change(kind="fault", devices=[gpu.address], message=message, new="moved")

@@ -11,10 +11,14 @@ from pcietopo.topology.paths import Endpoint
 
 _CARD_RULES = ("gpu-lost", "bar-unassigned")
 _LINK_RULES = ("lanes-lost", "slow-link", "link-errors")
+# Address space is the firmware's doing, so a swap says nothing of bar-unassigned.
+SWAP_RULES = ("gpu-lost", "lanes-lost", "link-errors", "slow-link")
 # One fault's error rate varies this much with the load, and fewer errors than this are strays.
 _SPREAD = 10
 # With three errors due, none come one time in twenty.
 _LEAST_DUE = 3
+# Sooner after boot than this, a quiet link has hardly carried any work.
+_LEAST_HOURS = 1 / 6
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,31 @@ class Symptoms:
             self.links[link.lower].faults[rule] = problem
 
 
+@dataclass(frozen=True)
+class Trial:
+    """The faulty card in another place, or another card in its place."""
+
+    now: Sight | None
+    control: Sight | None
+    """What that other place, or that other card, showed before."""
+
+    def result(self, rule: str, faulty: Sight) -> bool | None:
+        found = shows(rule, faulty, self.now) if self.now else None
+        if not found or self.now is None or self.is_controlled(rule, faulty):
+            return found
+        # The other place or card may have a fault of its own.
+        had_it = self.control is not None and shows(rule, faulty, self.control)
+        return True if not had_it and _is_alike(rule, faulty, self.now) else None
+
+    def is_controlled(self, rule: str, faulty: Sight) -> bool:
+        """Whether the control was free of the fault, as it was first seen or as it shows now."""
+        if self.control is None:
+            return False
+        if (had_it := shows(rule, faulty, self.control)) is not None:
+            return not had_it
+        return self.now is not None and shows(rule, self.now, self.control) is False
+
+
 def shows(rule: str, faulty: Sight, other: Sight) -> bool | None:
     """Whether ``other`` has that fault too. None where it had no chance to show it."""
     if rule == "gpu-lost":
@@ -81,7 +110,7 @@ def shows(rule: str, faulty: Sight, other: Sight) -> bool | None:
     return False if had and has and has > had else None
 
 
-def is_alike(rule: str, faulty: Sight, other: Sight) -> bool:
+def _is_alike(rule: str, faulty: Sight, other: Sight) -> bool:
     """Of two that show a fault: whether it has the same size."""
     then, now = faulty.span.link, other.span.link
     if rule == "link-errors":
@@ -102,7 +131,8 @@ def _shows_errors(faulty: Sight, other: Sight) -> bool | None:
     is_spared = (easy.width or 0) < (hard.width or 0) or (easy.best_gen or 0) < (hard.best_gen or 0)
     is_counted = now.is_counted or (then.counts.keys() == {"replays"} and _has_replays(other))
     is_quiet = due >= _LEAST_DUE and now.total <= due / _SPREAD**2 and not _grave(now)
-    return False if is_counted and is_quiet and not is_spared else None
+    is_too_soon = now.hours is not None and now.hours < min(_LEAST_HOURS, then.hours or 1)
+    return False if is_counted and is_quiet and not is_spared and not is_too_soon else None
 
 
 def _has_replays(sight: Sight) -> bool:
