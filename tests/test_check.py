@@ -1,6 +1,7 @@
 """Health findings. Each fault is planted on one card among healthy ones."""
 
 import json
+import re
 
 import pytest
 
@@ -513,3 +514,26 @@ def test_no_other_real_card_raises_an_alarm():
         assert (report.exit_code == 3) is (topo.virtual or not any(g.link.width for g in topo.gpus))
         checked += len(topo.gpus) if report.exit_code != 3 else 0
     assert checked >= 38
+
+
+@pytest.mark.parametrize("lanes", [1, 2, 4, 8])
+def test_the_advice_on_lost_lanes_fits_their_number(tree, lanes):
+    folder = tree(root_port(gpu()), root_port(gpu(lanes=lanes)))
+    advice = only(pcietopo.check(pcietopo.load(folder)), "lanes-lost").advice
+    if lanes in (1, 4):
+        (option,) = re.findall(r"--assume (\S+)\.", advice)
+        assert run("check", "--from", folder, "--assume", option).exit_code == 0
+    else:
+        assert ("--assume" in advice, "min_width" in advice) == (False, True)
+
+
+def test_a_card_that_the_driver_cannot_open_is_no_pass():
+    topo = pcietopo.load(shared("machines/bug-report/asus-x299-sage-3x-*"))
+    report = pcietopo.check(topo)
+    assert (report.status, only(report, "gpu-lost").devices) == ("warn", ["0000:68:00.0"])
+
+
+def test_config_acs_is_named_where_it_undoes_the_other_option(machine):
+    cmdline = "pci=disable_acs_redir=02:00.0,config_acs=11xx@02:00.0"
+    topo = machine(root_port(switch(gpu(), acs=REDIRECT)), files={"proc/cmdline": cmdline})
+    assert "config_acs" in only(pcietopo.check(topo), "kernel-option").advice

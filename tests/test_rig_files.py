@@ -1,4 +1,5 @@
 import gzip
+import re
 
 import pytest
 
@@ -459,3 +460,38 @@ def test_the_frozen_rig_file_of_format_1_opens_whole():
         *["wrong-route"],
         "acs-redirect",
     ]
+
+
+def test_a_splitter_that_drops_out_is_one_fault_and_not_the_cards(machine, saved):
+    def rig_with(*board):
+        return machine(root_port(gpu()), root_port(*board, width=1, slot=2))
+
+    rig = saved(labelled(exported(rig_with(splitter(gpu(), gpu(), gpu()))), *"abcd"))
+    (finding,) = pcietopo.check(rig_with(), expect=rig, only="gpu-missing").findings
+    assert re.findall('"(.)"', finding.message) == ["b", "c", "d"]
+    assert ("slot 2" in finding.message, finding.devices) == (True, ["0000:00:02.0"])
+
+
+@pytest.mark.parametrize(("iommu", "root"), [("DMA", True), (None, False)])
+def test_a_miners_file_asks_nothing_of_routes_that_its_cards_never_take(
+    machine, saved, iommu, root
+):
+    parts = root_port(splitter(gpu(RTX_3090), gpu(RTX_3090)), width=1)
+    rig = saved(exported(machine(parts)))
+    assert pcietopo.check(machine(parts, iommu=iommu, root=root), expect=rig).status == "pass"
+
+
+def test_an_uplink_that_trained_slow_does_not_pass_for_idle(machine, saved):
+    good, slow = (machine(root_port(switch(gpu(), gpu(), idle_gen=gen))) for gen in (None, 3))
+    report = pcietopo.check(slow, expect=saved(exported(good)))
+    assert (report.exit_code, "Gen3 now" in unchecked(report)["below-expected"]) == (3, True)
+    own = pcietopo.export(slow, "rig")
+    assert "Gen3 of Gen4" in " ".join(own.notes)
+    assert pcietopo.check(slow, expect=saved(own.text)).exit_code == 0
+
+
+def test_a_small_form_factor_card_is_another_product():
+    card = Device(address="0000:01:00.0", vendor_id="10de", device_id="27b0")
+    name = "NVIDIA RTX 4000 SFF Ada Generation"
+    wanted = ("RTX 4000 Ada", "RTX 4000 SFF Ada")
+    assert [is_model(one, card, name) for one in wanted] == [False, True]

@@ -17,7 +17,7 @@ _SPELLINGS = (
     (r"\bsxm(\d)", r"sxm sxm\1"),
 )
 # Each makes another product: "RTX 3090" does not mean a 3090 Ti.
-_VARIANTS = frozenset({"ti", "super", "xt", "xtx", "gre", "d", "ada", "laptop", "maxq"})
+_VARIANTS = frozenset({"ti", "super", "xt", "xtx", "gre", "d", "ada", "sff", "laptop", "maxq"})
 # A name may leave these out, but two names that both give one must agree on it.
 _DETAILS = tuple(map(re.compile, [r"\d+gb", "sxm|pcie|nvl|oam", r"sxm\d", "workstation|server"]))
 

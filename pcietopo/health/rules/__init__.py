@@ -4,10 +4,20 @@ from pcietopo.health.rules import (
     cards,
     errors,
     expected,
+    expected_links,
     expected_routes,
     kernel_options,
     links,
     peers,
 )
 
-__all__ = ["cards", "errors", "expected", "expected_routes", "kernel_options", "links", "peers"]
+__all__ = [
+    "cards",
+    "errors",
+    "expected",
+    "expected_links",
+    "expected_routes",
+    "kernel_options",
+    "links",
+    "peers",
+]

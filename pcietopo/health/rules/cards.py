@@ -1,5 +1,7 @@
 """Faults of a card itself: lost, without address space, or without what its peers need."""
 
+import re
+
 from pcietopo.hardware.ids import ATI, NVIDIA
 from pcietopo.health.engine import (
     NEEDS_ROOT,
@@ -35,6 +37,7 @@ def gpu_lost(machine: Machine) -> Outcomes:
         if state is None:
             yield Unknown(f"its registers were not read; {NEEDS_ROOT}", [gpu])
         if state != "lost":
+            yield from _unopenable(machine, gpu)
             continue
         sign = "the driver has lost it"
         if device.responds is False:
@@ -51,6 +54,15 @@ def gpu_lost(machine: Machine) -> Outcomes:
         others = filter(None, [gpu.head.parent, splitter_of(machine, gpu.head)])
         yield Problem("error", [gpu], what, f"{advice} A cold boot brings it back.", list(others))
     yield from cards_without_gpu(machine)
+
+
+def _unopenable(machine: Machine, gpu: Endpoint) -> Outcomes:
+    """NVML's other refusals, such as no permission or not found, are no fault of the card."""
+    refusal = re.compile(rf"for {re.escape(gpu.node.short)}\W+Unknown Error")
+    if any(refusal.search(gap.what) for gap in machine.snapshot.missing):
+        what = "it is on the bus, but NVIDIA's driver cannot open it (Unknown Error)"
+        advice = "No job can use it. See `sudo dmesg` for its Xid lines, and reboot."
+        yield Problem("warning", [gpu], what, advice)
 
 
 @check

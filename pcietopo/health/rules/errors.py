@@ -22,14 +22,9 @@ from pcietopo.topology.tree import Node
 _NOT_OF_THE_LINK = HARMLESS_ERRORS | {"CorrIntErr", "HeaderOF"}
 # The specification allows for a rare bit error.
 _RARE_PER_HOUR = 1 / 24
-_ADVICE = (
-    "Reseat the card, swap the riser or cable, or pin the slot to a lower generation in the "
-    "firmware. `pcietopo watch` shows whether they go on."
-)
-_AVERAGE = (
-    "The rate is an average, which can hide a recent burst. `pcietopo watch` during a job "
-    "settles whether they go on."
-)
+TRY_WATCH = "`pcietopo watch` during a job shows whether they go on."
+_CURES = "swap the riser or cable, or pin the slot to a lower generation in the firmware"
+_AVERAGE = f"Too few to call a fault, though an average can hide a burst. {TRY_WATCH}"
 
 
 @dataclass(frozen=True)
@@ -157,7 +152,7 @@ def link_errors(machine: Machine) -> Outcomes:
         if not found.is_counted and span.is_slot:
             yield Unknown(_why_uncounted(machine), span.gpus)
         if found.total:
-            advice = _ADVICE if span.is_slot else _ADVICE.replace("the card", "that board")
+            advice = f"Reseat {span.part}, {_CURES}. {TRY_WATCH}"
             severity = _severity(found, allowed_per_hour(span))
             advice = _AVERAGE if severity == "info" and found.hours else advice
             yield span.problem(severity, f"{span.name} has had {found.words}", advice)

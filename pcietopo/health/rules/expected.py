@@ -1,26 +1,28 @@
-"""Holding a machine to its rig file."""
+"""Holding a machine's cards to its rig file: how many, where, and which."""
+
+from collections import defaultdict
 
 from pcietopo.hardware.model_names import is_model
 from pcietopo.health.engine import (
-    IN_A_GUEST,
-    NEEDS_ROOT,
     OR_EDIT,
     Outcomes,
     Problem,
     Unknown,
     check,
-    present_gpus,
 )
-from pcietopo.health.rules.cards import active_nvlinks
-from pcietopo.health.rules.errors import allowed_per_hour, span_tally
-from pcietopo.health.rules.links import Span, may_be_idling_narrow, spans
+from pcietopo.model.rig import Place
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
 from pcietopo.topology.places import locate, seat
+from pcietopo.topology.tree import Node
 
 RIG_RULES = ("gpu-missing", "gpu-unexpected", "wrong-model", "below-expected", "wrong-route")
 
 _LINK_KEYS = {"min_width", "min_gen", "uplink_width", "min_nvlinks", "max_errors_per_hour"}
+_CHECK_RISER = (
+    "Check its power and riser. A card that works in the slot but not on a riser often appears "
+    "once the firmware holds that slot to a lower generation."
+)
 
 
 def demanded_rules(machine: Machine) -> set[str]:
@@ -77,23 +79,41 @@ def gpu_missing(machine: Machine) -> Outcomes:
     if empty and (unplaced := _unplaced(machine)):
         yield Unknown("the input does not show its position", unplaced)
         empty = []
-    advice = (
-        "Check its power and riser. A card that works in the slot but not on a riser often "
-        "appears once the firmware holds that slot to a lower generation."
-    )
-    ports = (
-        {node.position: node for node in machine.nodes.values() if node.is_port} if empty else {}
-    )
-    for place in empty:
-        port = ports.get(place.position.rpartition("/")[0])
-        known = [f'"{place.label}"' if place.label else None, seat(machine, port)]
-        where = ", ".join(filter(None, [*known, f"position {place.position}"]))
-        what = f"no GPU is at {where}" + ("" if port else ", and its port is gone too")
-        yield Problem("error", (), what, advice, [port] if port else ())
+    yield from _empty_places(machine, empty)
     if len(machine.gpus) + len(empty) < (rig.gpus or 0):
         what = f"the machine has {len(machine.gpus)} GPUs, and should have {rig.gpus}"
         hint = " `pcietopo export rig` on a good day lets this name the place." * (not rig.gpu)
-        yield Problem("error", (), what, advice + hint)
+        yield Problem("error", (), what, _CHECK_RISER + hint)
+
+
+def _empty_places(machine: Machine, empty: list[Place]) -> Outcomes:
+    """Cards that went with the switch above them are one fault, and it is not theirs."""
+    nodes = {node.position: node for node in machine.nodes.values()} if empty else {}
+    cut_off: defaultdict[Node, list[str]] = defaultdict(list)
+    for place in empty:
+        above = _positions_above(place.position)
+        port, nearest = nodes.get(above[0]), next(filter(None, map(nodes.get, above)), None)
+        port = port if port and port.is_port else None
+        known = [f'"{place.label}"' if place.label else None, seat(machine, port)]
+        where = ", ".join(filter(None, [*known, f"position {place.position}"]))
+        if port:
+            yield Problem("error", (), f"no GPU is at {where}", _CHECK_RISER, [port])
+        elif nearest and nearest.is_port and not nearest.children:
+            cut_off[nearest].append(where)
+        else:
+            what = f"no GPU is at {where}, and its port is gone too"
+            yield Problem("error", (), what, _CHECK_RISER)
+    for port, places in cut_off.items():
+        at = ", ".join(filter(None, [f"port {port.short}", seat(machine, port)]))
+        what = f"the switch or splitter at {at} is gone, so no GPU is at {'; '.join(places)}"
+        advice = "Check that board, its cable and its power before the cards."
+        yield Problem("error", (), what, advice, [port])
+
+
+def _positions_above(position: str) -> list[str]:
+    """Nearest first. Above a card on the root bus there is only the empty one."""
+    steps = position.split("/")
+    return ["/".join(steps[:depth]) for depth in reversed(range(len(steps)))]
 
 
 @check
@@ -131,83 +151,3 @@ def wrong_model(machine: Machine) -> Outcomes:
         else:
             what = f"it is {record.name} ({gpu.node.device.ids}), not {' or '.join(wanted)}"
             yield Problem("error", [gpu], what, OR_EDIT)
-
-
-@check
-def below_expected(machine: Machine) -> Outcomes:
-    """A link is narrower, slower or noisier than the rig file allows, or NVLinks are too few."""
-    unmatched = list(machine.rig.uplink)
-    for span in spans(machine):
-        width, gen = _least_shape(span)
-        if span.listed_uplink in unmatched:
-            unmatched.remove(span.listed_uplink)
-        outcomes = [*_width_demand(span, width), *_gen_demand(span, gen), *_error_demand(span)]
-        if machine.virtual and (width or gen or outcomes):
-            outcomes = [Unknown(IN_A_GUEST)]
-        yield from outcomes
-    for uplink in unmatched:
-        yield Unknown(f"no working GPU was seen below the [[uplink]] at {uplink.position}")
-    for gpu in present_gpus(machine):
-        least, active = machine.demands[gpu.address].min_nvlinks, active_nvlinks(machine, gpu)
-        if least and active is None:
-            yield Unknown("NVIDIA's driver was not asked for its NVLinks", [gpu])
-        elif least and active is not None and active < least:
-            what = f"{active} NVLinks are active, and at least {least} should be"
-            yield Problem(
-                "error", [gpu], what, "Reseat the bridges, or see the fabric manager's log."
-            )
-
-
-def _least_shape(span: Span) -> tuple[int | None, int | None]:
-    """The lanes and the generation that are asked of this link."""
-    demands = [span.machine.demands[gpu.address] for gpu in span.gpus]
-    if span.is_slot:
-        return demands[0].min_width, demands[0].min_gen
-    if span.link.medium != "pcie":
-        return None, None
-    width = max(asked.uplink_width or 0 for asked in demands)
-    listed = span.listed_uplink
-    return (listed.min_width or width, listed.min_gen) if listed else (width, None)
-
-
-def _shortfall(span: Span, what: str) -> Problem:
-    part = "card or riser" if span.is_slot else "board or cable"
-    advice = f"Reseat the {part}, and look at the firmware's settings for the slot. {OR_EDIT}"
-    return span.problem("error", f"{span.name} is {what}", advice)
-
-
-def _width_demand(span: Span, least: int | None) -> Outcomes:
-    machine, link, gpu = span.machine, span.link, span.gpus[0]
-    if not least:
-        return
-    may_idle = span.is_slot and may_be_idling_narrow(machine, gpu)
-    if not link.width or (span.is_slot and machine.state(gpu) == "asleep"):
-        yield Unknown(f"the width of {span.name} was not read; {NEEDS_ROOT}", span.gpus)
-    elif may_idle and link.width < least <= (link.top_width or 0):
-        yield Unknown(f"it is x{link.width} now, but narrows when idle; check under load", [gpu])
-    elif link.width < least:
-        yield _shortfall(span, f"x{link.width}, below x{least}")
-
-
-def _gen_demand(span: Span, least: int | None) -> Outcomes:
-    if not least:
-        return
-    link = span.link
-    gen, how = (link.gen, "under load") if span.is_busy else (link.best_gen, "at best")
-    if gen and gen < least:
-        yield _shortfall(span, f"Gen{gen} {how}, below Gen{least}")
-    elif not gen or not (link.both_ends_read or (link.gen or 0) >= least):
-        why = f"the top speed of {span.name} was not read at both ends; {NEEDS_ROOT}"
-        yield Unknown(why, span.gpus)
-
-
-def _error_demand(span: Span) -> Outcomes:
-    limit, found = allowed_per_hour(span), span_tally(span)
-    if limit is None:
-        return
-    is_within = found.is_within(limit)
-    if is_within is False:
-        what = f"{span.name} has had {found.words}; the rig file allows {limit:g} an hour"
-        yield span.problem("error", what, "Reseat the card, or swap the riser or cable.")
-    elif is_within is None or (span.is_slot and not found.is_counted):
-        yield Unknown("its error rate could not be read", span.gpus)

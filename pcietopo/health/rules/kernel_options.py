@@ -72,6 +72,8 @@ def _held(machine: Machine, name: str, item: str) -> Outcomes:
     ]:
         what = f"pci={name} did not take hold at {listing([node.short for node in off])}"
         advice = "The kernel may be too old for it, or something has set the bits again since."
+        if name == "disable_acs_redir" and option_values(machine, "config_acs"):
+            advice = "pci=config_acs is applied after it. `pcietopo fix` names what to change."
         yield Problem("info", (), what, advice, off)
 
 

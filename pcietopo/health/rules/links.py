@@ -53,6 +53,11 @@ class Span:
         return f"the uplink of {kind} {chip.short}" + (f" ({where})" if where else "")
 
     @property
+    def part(self) -> str:
+        """What there is to reseat."""
+        return "the card" if self.is_slot else "that board"
+
+    @property
     def position(self) -> str | None:
         """That of the card or switch at its lower end."""
         lower = self.machine.nodes.get(self.link.lower)
@@ -182,16 +187,29 @@ def _nic_lanes_lost(machine: Machine) -> Outcomes:
 
 
 def _lane_advice(span: Span, idling: bool) -> str:
-    declare = "declare it in a rig file (`export rig`) or with --assume riser=GPU:x1"
     if not span.is_slot:
         return (
             "Reseat the board or cable. A narrower cable or slot looks the same: if that is it, "
             "declare it as an [[uplink]] in a rig file (`export rig`)."
         )
+    width, index = span.link.width, span.machine.index_of[span.gpus[0].address]
+    if _declared_width(span):
+        innocent = ""
+    elif width in (1, 4):
+        innocent = (
+            f"An x{width} riser looks the same: if there is one, declare it in a rig file "
+            f"(`export rig`) or with --assume riser={index}:x{width}. "
+        )
+    else:
+        innocent = (
+            f"A slot that is wired for x{width} looks the same: if it is, give that as this "
+            "card's min_width in a rig file (`export rig`). "
+        )
     idle = "This card narrows its link when idle" if idling else "Some cards narrow when idle"
+    if span.is_busy:
+        return f"{innocent}Reseat the card, clean its contacts or swap the riser."
     return (
-        "Lost lanes look the same as an x1 or x4 riser in an x16 slot: if there is one, "
-        f"{declare}. {idle}: {_UNDER_LOAD}. If it stays narrow, reseat the card, clean its "
+        f"{innocent}{idle}: {_UNDER_LOAD}. If it stays narrow, reseat the card, clean its "
         "contacts or swap the riser."
     )
 
@@ -210,19 +228,24 @@ def slow_link(machine: Machine) -> Outcomes:
         elif link.gen >= link.best_gen:
             continue
         elif not span.is_busy:
-            is_idle = all(machine.is_busy(gpu) is False for gpu in span.gpus)
-            state = "idle, so it may be slow" if is_idle else "slow now, which is normal when idle"
-            yield Unknown(f"{span.name} is {state}. {_UNDER_LOAD}", span.gpus)
+            yield Unknown(f"{span.name} is {_slow_at_rest(span)}. {_UNDER_LOAD}", span.gpus)
         elif not link.both_ends_read:
             yield Unknown(f"only one end of {span.name} was read", span.gpus)
         else:
             yield _stuck(span)
 
 
+def _slow_at_rest(span: Span) -> str:
+    if not span.is_slot:
+        return f"at Gen{span.link.gen} of Gen{span.link.best_gen}, which is rare even when idle"
+    is_idle = span.machine.is_busy(span.gpus[0]) is False
+    return "idle, so it may be slow" if is_idle else "slow now, which is normal when idle"
+
+
 def _stuck(span: Span) -> Problem:
     link, ends = span.link, [node.device.link for node in span.ends]
     what = f"{span.name} is at Gen{link.gen} under load, and both ends can do Gen{link.best_gen}"
-    advice = "Reseat the card or swap the riser or cable: links slow down when they are not clean."
+    advice = f"Reseat {span.part} or swap the riser or cable: links that are not clean slow down."
     if any(end.speed_change_disabled for end in ends):
         what += ", but speed changes are disabled on it (SpeedDis+)"
         advice = "Clear bit 5 of Link Control 2, or set it only while the link is at full speed."

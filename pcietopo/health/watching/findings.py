@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from pcietopo.health.rules.errors import TRY_WATCH
 from pcietopo.health.run import SEVERITIES, Policy, run_checks
 from pcietopo.health.watching.history import History
 from pcietopo.health.watching.link_record import STEADY_SAMPLES
@@ -66,5 +67,10 @@ def with_findings(report: CheckReport, more: list[Finding], fail_on: str) -> Che
         status = "fail"
     elif status == "pass" and "warning" in severities:
         status = "warn"
-    findings = sorted([*report.findings, *more], key=lambda one: SEVERITIES.index(one.severity))
+    # This is the watch that they advise.
+    own = [
+        one.model_copy(update={"advice": one.advice.replace(f" {TRY_WATCH}", "")})
+        for one in report.findings
+    ]
+    findings = sorted([*own, *more], key=lambda one: SEVERITIES.index(one.severity))
     return report.model_copy(update={"status": status, "findings": findings})

@@ -3,6 +3,7 @@
 import json
 import textwrap
 from collections.abc import Iterator
+from dataclasses import replace
 
 from pcietopo.errors import UsageError
 from pcietopo.health.rules.cards import active_nvlinks
@@ -131,7 +132,8 @@ def _models(machine: Machine, gpus: list[Endpoint]) -> list[str]:
 
 def _direct_groups(machine: Machine) -> dict[Endpoint, int]:
     mates = (routing for routing in switch_mates(machine) if routing.case.between_gpus)
-    direct = {r.case.ends for r in mates if is_surely_direct(r)}
+    # Staged copies cross the CPU whatever the switch would allow.
+    direct = {r.case.ends for r in mates if is_surely_direct(r) and r.route != "staged"}
     groups: list[list[Endpoint]] = []
     for gpu in machine.gpus.values():
         fitting = (g for g in groups if all({(gpu, o), (o, gpu)} <= direct for o in g))
@@ -236,6 +238,12 @@ def _uplink(span: Span, notes: list[str]) -> Iterator[str]:
             f"{title} runs at x{link.width} of x{link.top_width}. The file accepts that: edit it "
             "unless a narrow cable or slot is the cause."
         )
+    if link.gen and link.gen < (link.best_gen or 0):
+        notes.append(
+            f"{title} runs at Gen{link.gen} of Gen{link.best_gen}. The file accepts that: raise "
+            "its min_gen unless it speeds up under load."
+        )
+        link = replace(link, target_gen=link.gen)
     yield from _comment(title)
     yield "[[uplink]]"
     yield f"position = {_quoted(span.position or '')}"

@@ -95,7 +95,7 @@ def _gpu(path: str, body: str) -> DriverGpu | None:
 def _gaps(text: str, name: str, refusals: dict[str, str]) -> Iterator[Missing]:
     for address, why in refusals.items():
         yield Missing(
-            what=f"nvidia-smi's facts: it got no handle for {short_address(address)} ({why})",
+            what=f"the facts from nvidia-smi for {short_address(address)} ({why})",
             remedy="see the report's NVRM lines, mend that GPU, and make the report again",
         )
     if text.rfind(_END) < 0:
