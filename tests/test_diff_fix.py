@@ -24,7 +24,7 @@ from fixtures.parts import (
     splitter,
     switch,
 )
-from tests.support import lspci, prose, run, shared, with_driver
+from tests.support import ROOT, lspci, prose, run, shared, with_driver
 
 A, B, C = (0xA0 << 56 | number for number in (1, 2, 3))
 
@@ -326,9 +326,9 @@ def test_the_printed_fix_runs_setpci_and_nothing_else(tree, tmp_path):
     ("cards", "options", "exit_code", "said"),
     [
         ([gpu(), gpu(driver="vfio-pci")], {}, 0, "WARNING: This host passes devices to guests"),
-        ([gpu(), gpu()], {"iommu": "DMA"}, 0, "add iommu=pt"),
+        ([gpu(), gpu()], {"iommu": "DMA"}, 0, "boot with iommu=pt. Do that first,"),
         ([gpu(RTX_4090), gpu(RTX_4090)], {}, 0, "Nothing to fix"),
-        ([gpu(), gpu()], {"root": False}, 3, "Run with sudo"),
+        ([gpu(), gpu()], {"root": False}, 3, "run with sudo"),
         ([gpu(), gpu()], {"guest": True}, 3, "guest"),
     ],
 )
@@ -398,3 +398,12 @@ def test_an_input_that_cannot_see_nvlink_has_not_lost_it(samples, saved):
     old, new = (pcietopo.load(saved(samples[name])) for name in ("topo -m", "lspci"))
     assert "nvlink" in {pair.route for pair in pcietopo.predict_all(old)}
     assert pcietopo.diff(old, new).changes == []
+
+
+@pytest.mark.parametrize(
+    ("assumed", "status"), [([], 1), (["acs=off", "iommu=on"], 1), (["acs=off"], 0)]
+)
+def test_the_manuals_command_tells_whether_a_fix_took_hold(assumed, status):
+    (command,) = re.findall("sudo pcietopo (check --only .*)", (ROOT / "docs/fix.md").read_text())
+    options = [f"--assume={one}" for one in assumed]
+    assert run(*command.split(), "--example", "switch-box", *options).exit_code == status

@@ -114,7 +114,7 @@ def test_an_unreadable_file_is_reported_and_the_rest_go_on(hosts):
     (folder / "node10.json").write_text("{")
     result = run("fleet", folder, folder / "absent")
     assert result.exit_code == 2
-    for words in ("node0, node1", "node10.json: damaged JSON", "0 odd, 2 files not read"):
+    for words in ("node0 and node1", "node10.json: damaged JSON", "0 odd, 2 files not read"):
         # A long path may be wrapped anywhere.
         assert words.replace(" ", "") in prose(result).replace(" ", "")
     assert "no host could be read" in prose(run("fleet", folder / "node10.json"))
@@ -179,3 +179,15 @@ def test_a_host_with_no_board_does_not_join_two_designs(machine, tree, saved):
     vague = saved(pcietopo.export(machine(*cards, root_port(gpu())), "nccl").text)
     report = pcietopo.fleet(vague, tree(*cards), tree(*cards[:2], cpu=SKYLAKE))
     assert [len(group.hosts) for group in report.groups] == [2, 1]
+
+
+def test_anothers_lost_card_does_not_split_one_difference_in_two(hosts):
+    report = pcietopo.fleet(hosts(*[node()] * 4, node([]), node(acs=REDIRECT)))
+    assert [line for line in oddities(report) if line.startswith("node5")] == [
+        "node5: every card with ACS redirect on; 4 others with ACS redirect off"
+    ]
+
+
+def test_a_group_of_guests_says_why_it_stands_apart(hosts, machine):
+    report = pcietopo.fleet(hosts(node(), node(), machine(*node(), guest=True)))
+    assert ["guest" in group.layout for group in report.groups] == [False, True]

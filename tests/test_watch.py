@@ -247,3 +247,10 @@ def test_on_a_terminal_the_table_is_live_and_ctrl_c_sums_up(tree):
 def test_a_saved_machine_cannot_be_watched():
     result = run("watch", "--example", "desktop")
     assert (result.exit_code, "does not change" in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("errors", [1, 5000])
+def test_a_watch_does_not_advise_a_watch(play, errors):
+    _, summary = play(pair(files=aer({"RxErr": 0})), pair(files=aer({"RxErr": errors})))
+    (finding,) = summary.check.findings
+    assert (finding.rule, "pcietopo watch" in finding.advice) == ("link-errors", False)

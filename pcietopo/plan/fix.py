@@ -3,7 +3,7 @@
 from itertools import permutations
 from typing import Any
 
-from pcietopo.health.engine import IN_A_GUEST
+from pcietopo.health.engine import IN_A_GUEST, NEEDS_ROOT
 from pcietopo.model.address import is_placeholder
 from pcietopo.model.assumptions import Assumptions
 from pcietopo.model.device import ACS_REDIRECT_BITS, PASSTHROUGH_DRIVERS
@@ -79,7 +79,7 @@ def _obstacle(machine: Machine, wanted: list[Routing]) -> str | None:
     if len(machine.gpus) > 1 and any(gpu.position is None for gpu in machine.gpus.values()):
         return "The input does not show the bridges above every GPU, so there may be more to fix."
     if any(routing.wiring.value == "unknown" for routing in wanted):
-        return "The ACS of some ports was not read, so there may be more to fix. Run with sudo."
+        return f"The ACS of some ports was not read, so there may be more to fix: {NEEDS_ROOT}."
     return None
 
 
@@ -167,8 +167,7 @@ def _iommu_notes(machine: Machine, peers: list[Routing]) -> list[str]:
     if translated := [gpu for gpu in gpus if gpu.node.device.iommu == "on"]:
         notes.append(
             f"The IOMMU translates for {by_index(machine, translated)}, so peer copies climb to "
-            "the CPU whatever ACS does, and may hang or lose data: add iommu=pt to the kernel's "
-            "command line."
+            "the CPU whatever ACS does, and may hang or lose data."
         )
     crossing = (r.case.src.node for r in peers if not r.case.trunk)
     tops = {node.chain[-1] for node in crossing if node.device.iommu in ("on", None)}

@@ -10,6 +10,7 @@ from pcietopo.model.record import Missing
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.nvlink import UNTRACED
 from pcietopo.topology.paths import Endpoint
+from pcietopo.topology.places import short_listing
 from pcietopo.topology.tree import Node
 
 DRIVER_GAP = "the driver's answers on P2P"
@@ -27,10 +28,7 @@ def find_gaps(machine: Machine) -> list[Missing]:
 
 
 def _listed(nodes: Iterable[Node]) -> str:
-    names = list(dict.fromkeys(_name(node) for node in nodes))
-    if len(names) > _MOST_LISTED:
-        return f"{', '.join(names[: _MOST_LISTED - 1])} and {len(names) - _MOST_LISTED + 1} more"
-    return ", ".join(names)
+    return short_listing(list(dict.fromkeys(map(_name, nodes))), _MOST_LISTED)
 
 
 def _name(node: Node) -> str:

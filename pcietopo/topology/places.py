@@ -63,7 +63,14 @@ def by_index(machine: Machine, gpus: Iterable[Endpoint]) -> str:
 def pair_listing(machine: Machine, pairs: Sequence[tuple[Endpoint, Endpoint]]) -> str:
     """``0>1, 1>0 and 5 more``."""
     ways = [">".join(str(machine.index_of[end.address]) for end in ends) for ends in pairs]
-    return listing(ways if len(ways) <= 8 else [*ways[:6], f"{len(ways) - 6} more"])
+    return short_listing(ways, most=7)
+
+
+def short_listing(items: Sequence[str], most: int) -> str:
+    """``a, b and 5 more``, in at most that many parts."""
+    if len(items) <= most:
+        return listing(items)
+    return listing([*items[: most - 1], f"{len(items) - most + 1} more"])
 
 
 def listing(items: Sequence[str]) -> str:

@@ -16,12 +16,15 @@ def fix_script(machine: Machine, report: FixReport) -> str:
     for warning in report.warnings:
         say(above, warning, first="WARNING: ")
         above.print()
+    if report.iommu_option:
+        say(above, f"The IOMMU is in the way of peer copies: boot with {report.iommu_option}.")
     if report.commands:
+        if report.iommu_option:
+            say(above, "Do that first, since clearing ACS alone does not get around it.")
+            above.print()
         say(above, "pcietopo has changed nothing. As root, these clear ACS redirect for now:")
         _describe(below, machine, report)
-    elif report.iommu_option:
-        say(above, f"The IOMMU is in the way of peer copies: boot with {report.iommu_option}.")
-    elif report.complete:
+    elif report.complete and not report.iommu_option:
         say(above, "Nothing to fix: no ACS setting diverts a pair that could use P2P.")
     for note in report.notes:
         say(below, note, first="- ")
@@ -41,11 +44,14 @@ def _describe(page: Console, machine: Machine, report: FixReport) -> None:
     lasts = "lasts only once pci=config_acs is changed" if report.overridden_by else "lasts"
     say(
         page,
-        f"A reboot, resume or reset undoes them too. This kernel option {lasts}. Keep the single "
-        "quotes in /etc/default/grub, or GRUB ends the line at the first semicolon:",
+        f"A reboot, resume or reset undoes them too. This kernel option {lasts}. Add it to "
+        "GRUB_CMDLINE_LINUX in /etc/default/grub with its single quotes, or GRUB ends the line at "
+        "the first semicolon:",
     )
     verbatim([f"'{report.kernel_option}'"])
-    for title, pairs in (("Before", report.before), ("After", report.after)):
+    say(page, "Then rebuild GRUB's menu (update-grub), reboot, and run `sudo pcietopo check`.")
+    after = f"After, still without {report.iommu_option}" if report.iommu_option else "After"
+    for title, pairs in (("Before", report.before), (after, report.after)):
         page.print()
         say(page, f"{title}: writes from row to column, with the route's ceiling in GB/s.")
         print_grid(page, machine, pairs, explain_letters=True)

@@ -5,6 +5,7 @@ from rich.console import Console
 from pcietopo.model.plans import FleetReport
 from pcietopo.output.terminal import say
 from pcietopo.output.words import count
+from pcietopo.topology.places import short_listing
 
 _MOST_NAMED = 6
 
@@ -17,10 +18,9 @@ def print_fleet(console: Console, report: FleetReport) -> None:
         say(console, f"{count(len(group.hosts), 'host')} with {group.layout}", style="bold")
         odd = {host.host for host in group.odd}
         alike = [name for name in group.hosts if name not in odd]
-        if len(alike) > _MOST_NAMED:
-            alike[_MOST_NAMED - 1 :] = [f"and {len(alike) - _MOST_NAMED + 1} more"]
         if alike:
-            say(console, ", ".join(alike), first="  alike: " if len(group.hosts) > 1 else "  ")
+            heading = "  alike: " if len(group.hosts) > 1 else "  "
+            say(console, short_listing(alike, _MOST_NAMED), first=heading)
         for host in group.odd:
             for difference in host.differences:
                 say(console, f"{host.host}: {difference.message}", first="- ", style="yellow")

@@ -92,7 +92,7 @@ def _describe(group: list[Profile], order: dict[str, int]) -> HostGroup:
     hosts = sorted(group, key=lambda host: order[host.path])
     found = ((host, list(_differences(host, facts(host), tally, titles))) for host in hosts)
     return HostGroup(
-        layout=inventory(group[0]),
+        layout=inventory(group[0]) + ", in a guest" * bool(group[0].is_guest),
         hosts=[host.name for host in hosts],
         odd=[OddHost(host=h.name, path=h.path, differences=some) for h, some in found if some],
     )
@@ -102,16 +102,18 @@ def _differences(
     host: Profile, facts: dict[Key, str], tally: dict[Key, Counter[str]], titles: dict[str, str]
 ) -> Iterator[Difference]:
     """Where two values are as common, neither is the usual one, and both are told."""
-    alike: defaultdict[tuple[str, str, str, int], list[str]] = defaultdict(list)
+    alike: defaultdict[tuple[str, str, str], list[str]] = defaultdict(list)
     for (place, fact), value in facts.items():
         counts = tally[place, fact]
         rivals = [(other, n) for other, n in counts.most_common(2) if other != value]
         if rivals and rivals[0][1] >= counts[value]:
-            alike[(fact, value, *rivals[0])].append(place)
+            alike[fact, value, rivals[0][0]].append(place)
     has_odd_places = any(fact == "card" for fact, *_ in alike)
-    for (fact, value, usual, count), places in alike.items():
+    for (fact, value, usual), places in alike.items():
         if fact == _INVENTORY and has_odd_places:
             continue  # Those say more.
+        # Another host's lost card lowers the count at one place only.
+        count = min(tally[place, fact][usual] for place in places)
         title = _title(host, places, titles)
         if len(places) > 2 and set(places) == {*host.gpus, *(host.nics or ())}:
             title = "every card"

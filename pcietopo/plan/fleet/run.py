@@ -13,9 +13,10 @@ from pcietopo.plan.fleet.groups import group_hosts
 from pcietopo.plan.fleet.profile import Profile, profile
 from pcietopo.sources.text import PathLike
 from pcietopo.topology.machine import Machine
+from pcietopo.topology.places import short_listing
 
 _ENDINGS = re.compile(r"(?<=.)(\.(json|txt|lspci|log|xml|tar|tgz|gz|bz2|xz))+$")
-_MOST_NAMED = 5
+_MOST_NAMED = 6
 
 
 def survey_fleet(
@@ -71,8 +72,6 @@ def _names(files: list[str]) -> list[str]:
 
 def _gaps(hosts: list[Profile]) -> list[Missing]:
     """What was not read is no difference, so it has to be said."""
-    remedy = "gather with `sudo pcietopo snapshot`"
-    gaps = []
     # Nothing that is run in a guest shows its real ports.
     bare = [host for host in hosts if not host.is_guest]
     lacking = {
@@ -80,14 +79,14 @@ def _gaps(hosts: list[Profile]) -> list[Missing]:
         "link widths": _without("width", hosts),
         "ACS and pinned speeds": _without("target_gen", bare),
     }
-    for what, blind in lacking.items():
-        if blind:
-            more = f" and {len(blind) - _MOST_NAMED} more" if len(blind) > _MOST_NAMED else ""
-            named = ", ".join(blind[:_MOST_NAMED]) + more
-            gaps.append(
-                Missing(what=f"{what} of {named}, so they were not compared", remedy=remedy)
-            )
-    return gaps
+    return [
+        Missing(
+            what=f"{what} of {short_listing(blind, _MOST_NAMED)}, so they were not compared",
+            remedy="gather with `sudo pcietopo snapshot`",
+        )
+        for what, blind in lacking.items()
+        if blind
+    ]
 
 
 def _without(fact: str, hosts: list[Profile]) -> list[str]:
