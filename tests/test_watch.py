@@ -254,3 +254,9 @@ def test_a_watch_does_not_advise_a_watch(play, errors):
     _, summary = play(pair(files=aer({"RxErr": 0})), pair(files=aer({"RxErr": errors})))
     (finding,) = summary.check.findings
     assert (finding.rule, "pcietopo watch" in finding.advice) == ("link-errors", False)
+
+
+@pytest.mark.parametrize(("later", "status"), [([1] * 5, "warn"), ([1, 4, 4, 4, 4], "pass")])
+def test_an_uplink_that_slows_under_working_cards_and_stays_slow(play, later, status):
+    states = ([root_port(switch(gpu(), idle_gen=gen))] for gen in [4] * 4 + later)
+    assert play(*states)[1].check.status == status

@@ -12,6 +12,11 @@ from pcietopo.topology.places import locate
 
 # Load that comes and goes between readings can pass for steady, now and then.
 _READINGS_PER_STRAY_FALL = 1000
+_UNCLEAN = (
+    "Links retrain when they are not clean. Reseat the card, swap the riser or cable, or pin the "
+    "slot to a lower generation."
+)
+_STRAY = "Too seldom to call a fault: a short pause in the work looks the same."
 
 
 def earlier_errors(machine: Machine) -> list[Finding]:
@@ -30,24 +35,29 @@ def earlier_errors(machine: Machine) -> list[Finding]:
     ]
 
 
-def unsteady_links(history: History) -> Iterator[Finding]:
+def unsteady_links(history: History, report: CheckReport) -> Iterator[Finding]:
+    faulted = {
+        address
+        for finding in report.findings
+        if finding.rule in ("lanes-lost", "slow-link") and finding.severity != "info"
+        for address in finding.devices
+    }
     for gpu, seen in history.link_records():
         where = locate(history.machine, gpu)
-        if seen.falls:
-            is_often = seen.falls >= max(
-                STEADY_SAMPLES, seen.loaded_readings / _READINGS_PER_STRAY_FALL
-            )
+        is_often = seen.falls >= max(
+            STEADY_SAMPLES, seen.loaded_readings / _READINGS_PER_STRAY_FALL
+        )
+        if is_often or (seen.falls and gpu.address not in faulted):
+            is_fault = is_often or seen.stays_down
             times = "once" if seen.falls == 1 else f"{seen.falls:,} times"
+            still = ", and is still down" * seen.stays_down
             yield Finding(
                 rule="slow-link",
-                severity="warning" if is_often else "info",
+                severity="warning" if is_fault else "info",
                 devices=[gpu.address],
                 message=f"{where}: a link on its way lost speed or lanes {times} in "
-                f"{seen.loaded_readings:,} readings under steady load.",
-                advice="Links retrain when they are not clean. Reseat the card, swap the riser or "
-                "cable, or pin the slot to a lower generation."
-                if is_often
-                else "Too seldom to call a fault: a short pause in the work looks the same.",
+                f"{seen.loaded_readings:,} readings under steady load{still}.",
+                advice=_UNCLEAN if is_fault else _STRAY,
             )
         if seen.idle_width:
             yield Finding(

@@ -104,6 +104,13 @@ class LinkRecord:
         found = filter(None, [self._worst_loaded, self._stuck()])
         return min(found, key=lambda reading: reading.rank, default=None)
 
+    @property
+    def stays_down(self) -> bool:
+        """Whether the load goes on, and a link has settled below the best that it had."""
+        last, best = self.last, self.best
+        is_settled = self._repeats >= STEADY_SAMPLES
+        return bool(last and best and last.is_loaded and is_settled and last.is_below(best))
+
     def _stuck(self) -> Reading | None:
         last, best = self.last, self.best
         if last is None or best is None or self._repeats < STEADY_SAMPLES:

@@ -50,7 +50,7 @@ class Watch:
 
     def summary(self) -> WatchEvent:
         check = CheckReport(**run_checks(self._history.evidence(), self._policy), **self._envelope)
-        more = [*unsteady_links(self._history), *self._earlier_errors]
+        more = [*unsteady_links(self._history, check), *self._earlier_errors]
         check = with_findings(check, more, self._policy.fail_on)
         message = f"Watched for {self.elapsed_s:,.0f} s: {check.status}."
         return self._event("summary", message, self.gpus, check=check)
