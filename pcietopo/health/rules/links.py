@@ -263,23 +263,27 @@ def narrow_link(machine: Machine) -> Outcomes:
             yield span.unread
         if not span.is_slot or not link.both_ends_read or not link.width:
             continue
-        port, card = (node.device.link for node in span.ends)
-        causes = []
-        card_lanes, port_lanes = card.max_width or 0, port.max_width or 0
-        if link.width < (link.top_width or 0) and link.width >= (_declared_width(span) or 99):
-            causes.append(f"x{link.width} is what was declared for its riser or slot")
-        elif port_lanes < card_lanes:
-            causes.append(f"the port has x{port_lanes}, and the card could use x{card_lanes}")
-        elif card_lanes < min(port_lanes, 16):
-            causes.append(f"x{card_lanes} is the card's own limit")
-        card_gen, port_gen = card.supported_gen or card.max_gen or 0, port.max_gen or 0
-        if port_gen < card_gen and not span.ends[0].is_chip("thunderbolt"):
-            causes.append(f"the port stops at Gen{port_gen}, and the card could do Gen{card_gen}")
-        elif card_gen < min(port_gen, 3):
-            causes.append(f"Gen{card_gen} is the card's own limit")
-        if causes:
+        if causes := list(filter(None, [_width_limit(span), _speed_limit(span)])):
             advice = "No fault. It matters only to work that moves much data over PCIe."
             yield span.problem("info", "; ".join(causes), advice)
+
+
+def _width_limit(span: Span) -> str | None:
+    port_lanes, card_lanes = (node.device.link.max_width or 0 for node in span.ends)
+    width, declared = span.link.width or 0, _declared_width(span)
+    if declared and declared <= width < (span.link.top_width or 0):
+        return f"x{width} is what was declared for its riser or slot"
+    if port_lanes < card_lanes:
+        return f"the port has x{port_lanes}, and the card could use x{card_lanes}"
+    return f"x{card_lanes} is the card's own limit" if card_lanes < min(port_lanes, 16) else None
+
+
+def _speed_limit(span: Span) -> str | None:
+    port, card = (node.device.link for node in span.ends)
+    card_gen, port_gen = card.supported_gen or card.max_gen or 0, port.max_gen or 0
+    if port_gen < card_gen and not span.ends[0].is_chip("thunderbolt"):
+        return f"the port stops at Gen{port_gen}, and the card could do Gen{card_gen}"
+    return f"Gen{card_gen} is the card's own limit" if card_gen < min(port_gen, 3) else None
 
 
 @hardware_check

@@ -7,6 +7,7 @@ the arrows in its titles say, a write goes from the row to the column.
 import json
 import re
 from dataclasses import dataclass, field
+from typing import Literal
 
 from pcietopo.errors import InputError
 from pcietopo.hardware.ids import NVIDIA
@@ -23,6 +24,7 @@ _FAILED_CHECK = "Invalid value when checking the pattern"
 _IS_TEXT = re.compile(r"nvbandwidth Version|Running \w+_(ce|sm)\.|memcpy (CE|SM) [CG]PU\(row\)")
 _JSON_START = re.compile(r'{\s*"nvbandwidth"\s*:')
 _DEVICE = re.compile(r"(?:Device )?(\d{1,4}): (.{1,200}?)(?: \(([0-9a-fA-F:.]{7,18})\).*)?")
+_HEADING_DUE = -1  # In place of a count of columns, between a matrix's title and its heading.
 _COLUMNS = re.compile(r"0(?: \d{1,4})*")
 _ROW = re.compile(r"(\d{1,4}) (.+)")
 
@@ -90,8 +92,8 @@ def _from_text(text: str, name: str) -> list[_Output]:
         elif test not in output.tests or test not in _USED:
             continue
         elif line.text.startswith("memcpy "):
-            columns = -1
-        elif columns == -1 and _COLUMNS.fullmatch(line.text):
+            columns = _HEADING_DUE
+        elif columns == _HEADING_DUE and _COLUMNS.fullmatch(line.text):
             columns, next_row = len(line.text.split()), 0
         elif columns > 0 and (row := _ROW.fullmatch(line.text)):
             if int(row[1]) != next_row:
@@ -152,18 +154,20 @@ def _run(output: _Output, name: str) -> Run:
                 total = both_ways(two_way[src][dst], two_way[count + src][dst])
                 draft.pairs[src, dst]["two_way_gbs"] = total
     run = draft.finish(name, NVIDIA)
-    if test := output.failed_test or "":
-        detail = f"nvbandwidth's data check failed in {test[:99]}. It does not say for which GPUs."
-        fault = Fault(kind="corrupt", detail=detail)
-        run.unplaced_fault = ("hosts" if "host" in test else "pairs", fault)
-        return run
-    if test := output.broken_test or "":
+    if failed := output.failed_test:
         detail = (
-            f"nvbandwidth's {test[:99]} ended in {output.error}. It does not say for which GPUs."
+            f"nvbandwidth's data check failed in {failed[:99]}. It does not say for which GPUs."
         )
-        run.unplaced_fault = (
-            "hosts" if "host" in test else "pairs",
-            Fault(kind="hung", detail=detail),
+        run.unplaced_fault = _side(failed), Fault(kind="corrupt", detail=detail)
+        return run
+    if broken := output.broken_test:
+        detail = (
+            f"nvbandwidth's {broken[:99]} ended in {output.error}. It does not say for which GPUs."
         )
+        run.unplaced_fault = _side(broken), Fault(kind="hung", detail=detail)
     run.gaps.append(unchecked_bytes("nvbandwidth does not show if -s turned its check off"))
     return run
+
+
+def _side(test: str) -> Literal["hosts", "pairs"]:
+    return "hosts" if "host" in test else "pairs"
