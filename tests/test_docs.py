@@ -7,6 +7,7 @@ import pytest
 
 from pcietopo.health import run as health
 from pcietopo.model import plans, reports, results, rig
+from pcietopo.output.exports import KINDS
 from pcietopo.rules import caveats, fabric, permission, routing, wiring
 from tests.support import ROOT, run
 
@@ -50,6 +51,12 @@ def test_every_rule_is_in_the_manual():
     text = (ROOT / "docs/routes.md").read_text(encoding="utf-8").partition("## Rules")[2]
     registered = {name for question in questions for name in question.rules}
     assert set(re.findall(r"(?m)^\| `([a-z-]+)` \|", text)) == registered | {"bandwidth"}
+
+
+def test_every_export_is_in_the_help_and_the_manual():
+    page = (ROOT / "docs/provisioning.md").read_text(encoding="utf-8")
+    assert re.findall(r"(?m)^  (\w+)  +\w", run("export", "--help").output) == KINDS
+    assert re.findall(r"(?m)^\| `(\w+)` \|", page) == KINDS
 
 
 def test_every_field_is_in_the_reference():
