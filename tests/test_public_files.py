@@ -111,3 +111,10 @@ def test_a_forum_posts_pieces_merge():
 def test_two_machines_are_refused(one, other):
     with pytest.raises(pcietopo.InputError, match="not the same machine"):
         load(one, other)
+
+
+@pytest.mark.parametrize("pattern", ["hwloc/supermicro-x9drg*", "bug-report/asus-x299-sage-3x*"])
+def test_an_odd_machine_does_not_differ_from_itself(pattern):
+    """One has a NIC and a GPU at the same position, the other a card that its driver refuses."""
+    report = pcietopo.diff(load(pattern), load(pattern))
+    assert (report.changes, any("fault" in note for note in report.notes)) == ([], False)

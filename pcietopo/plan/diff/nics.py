@@ -14,7 +14,7 @@ def nic_changes(old: Machine, new: Machine) -> Iterator[Change]:
     for position, was in before.items():
         if _is_absent(was, new):
             model = device_name(was.node.device)
-            message = f"What was {old.title(was)}, a {model}, is gone."
+            message = f"The {model} that was {old.title(was)} is gone."
             yield Change(kind="lost", devices=[was.address], message=message, old=model)
         elif now := next((nic for nic in new.nics.values() if nic.position == position), None):
             yield from _in_place(old, was, new, now)
@@ -36,6 +36,8 @@ def _cards(machine: Machine) -> dict[str, Endpoint]:
 
 def _is_absent(nic: Endpoint, other: Machine) -> bool:
     """An input that leaves a device out does not show that it is gone."""
+    if any(one.position == nic.position for one in other.nics.values()):
+        return False
     nodes = {node.position: node for node in other.nodes.values() if node.position}
     if there := nodes.get(nic.position or ""):
         return there.address in other.gpus or there.device.is_bridge

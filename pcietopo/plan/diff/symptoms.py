@@ -66,7 +66,8 @@ class Symptoms:
         is_idling = link is gpu.link and may_be_idling_narrow(self.machine, gpu)
         if rule == "lanes-lost" and is_idling:
             self.of(gpu).unjudged.add(rule)
-        else:
+        # That the driver cannot open a card is no fault of a link or a slot.
+        elif rule != "gpu-lost" or self.machine.state(gpu) == "lost":
             self.links[link.lower].faults[rule] = problem
 
 
