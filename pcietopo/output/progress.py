@@ -13,11 +13,12 @@ from pcietopo.output.terminal import make_console
 def progress_bar() -> Iterator[Callable[[float, str], None]]:
     """Yields a function that takes the share done, and words for what comes next."""
     console = make_console(stderr=True)
+    if not console.is_terminal:
+        yield lambda done, text: None
+        return
     columns = BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
     words = TextColumn("{task.description}", markup=False)
-    bar = Progress(
-        *columns, words, console=console, transient=True, disable=not console.is_terminal
-    )
+    bar = Progress(*columns, words, console=console, transient=True)
     task = bar.add_task("", total=1)
     bar.start()
     try:
