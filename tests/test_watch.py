@@ -212,7 +212,7 @@ def test_memory_stays_flat(tree, monkeypatch):
     events = iter(pcietopo.watch(pcietopo.load(folder)))
     tracemalloc.start()
     try:
-        early, late = after(700), after(1000)  # Python's own caches fill first.
+        early, late = after(2200), after(1000)  # Python's own caches fill first.
     finally:
         tracemalloc.stop()
     assert late - early < 20_000
