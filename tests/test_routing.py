@@ -79,7 +79,7 @@ def test_trap_03_a_short_config_read_leaves_acs_unknown(machine):
     pair = predict(topo, 0, 1)
     assert (pair.pcie_route, pair.route, pair.kernel_p2pdma) == ("unknown", "unknown", None)
     assert "direct unless ACS redirects" in pair.reasons[0].message
-    assert "ACS settings of 02:00.0, 02:01.0" in gaps(topo)
+    assert "ACS settings of 02:00.0 and 02:01.0" in gaps(topo)
     assert topo.gpus[0].host_ceiling_gbs == approx(31.508)
 
 
