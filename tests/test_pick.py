@@ -62,7 +62,9 @@ def random_machine(machine, seed, count):
 def brute_force(topo, n):
     """Each set's merit, from sharing the links among the flows of every one of its rings."""
     cards, model = list(topo._machine.gpus.values()), topo._machine
-    ways = {ends: peer_way(Routing(Case(model, *ends))) for ends in permutations(cards, 2)}
+    ways = {
+        ends: peer_way(Routing(Case(model, *ends)), "unknown") for ends in permutations(cards, 2)
+    }
 
     def merit(ring):
         onward = list(zip(ring, ring[1:] + ring[:1], strict=True))

@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING, Any
 from pcietopo.errors import InputError
 from pcietopo.model.assumptions import AssumeArgument, Assumptions
 from pcietopo.model.record import Missing
-from pcietopo.model.results import (
-    Gpu,
-)
+from pcietopo.model.results import Gpu
 from pcietopo.model.snapshot import Snapshot
 from pcietopo.sources import redact as redaction
 from pcietopo.sources.inputs import read_example, read_inputs

@@ -9,9 +9,7 @@ from pcietopo.measure.readers import probe_run, read_runs
 from pcietopo.measure.verify import judge
 from pcietopo.model.measurement import Measurement, Run
 from pcietopo.model.record import Missing
-from pcietopo.model.results import (
-    VerifyReport,
-)
+from pcietopo.model.results import VerifyReport
 from pcietopo.sources.text import PathLike
 from pcietopo.topology.gaps import DRIVER_GAP
 

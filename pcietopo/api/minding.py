@@ -56,10 +56,11 @@ def watch(
 def diff(old: Topology, new: Topology) -> DiffReport:
     """What changed. Idle speed and bus renumbering are no change."""
     envelope = envelope_of(new)
-    sides = (("the old reading", old.missing), ("the new reading", new.missing))
+    before, after = old.missing, envelope["missing"]
+    sides = (("the old reading", before), ("the new reading", after))
     envelope["missing"] = [
         gap
-        if gap in old.missing and gap in new.missing
+        if gap in before and gap in after
         else gap.model_copy(update={"what": f"in {side}, {gap.what}"})
         for side, gaps in sides
         for gap in gaps

@@ -30,7 +30,6 @@ def traffic(
 
     ``pattern`` is ring, all-to-all, to-host or from-host, over ``gpus`` or else over all.
     """
-
     flows = [flows] if isinstance(flows, str) else flows
     wanted = wanted_flows(topo._machine, flows, pattern, gpus)
     return TrafficReport(**plan_traffic(topo._machine, wanted), **envelope_of(topo))
@@ -38,7 +37,6 @@ def traffic(
 
 def pick(topo: Topology, n: int, *, exclude: Sequence[int | str] = ()) -> PickReport:
     """The ``n`` GPUs whose best ring is fastest, and the variables that give them to a job."""
-
     exclude = [exclude] if isinstance(exclude, int | str) else exclude
     return PickReport(**plan_pick(topo._machine, n, exclude), **envelope_of(topo))
 
@@ -50,7 +48,6 @@ def export(
 
     ``schema`` needs no machine. For ``nccl``, ``address_map`` gives devices' addresses in a guest.
     """
-
     if kind not in KINDS:
         raise UsageError(f"cannot export {kind!r}: choose from {', '.join(KINDS)}")
     if address_map and kind != "nccl":
@@ -75,7 +72,6 @@ def fleet(
 
     ``expect`` gives labels. ``progress`` is called with the share that is done and the next host.
     """
-
     assumptions, rig = Assumptions.parse(assume), None if expect is None else read_rig(expect)
     found = survey_fleet(
         paths,

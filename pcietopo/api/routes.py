@@ -4,12 +4,7 @@ from typing import TYPE_CHECKING
 
 from pcietopo.api.machines import Topology, envelope_of
 from pcietopo.errors import UsageError
-from pcietopo.model.results import (
-    ExplainReport,
-    MatrixReport,
-    Pair,
-    ShowReport,
-)
+from pcietopo.model.results import ExplainReport, MatrixReport, Pair, ShowReport
 from pcietopo.rules.case import Case
 from pcietopo.rules.hops import trace
 from pcietopo.rules.predict import every_pair, predict_pair

@@ -7,7 +7,7 @@ import click
 
 import pcietopo
 from pcietopo.cli.options import OUTPUT_PATH, Source, json_option, knowledge_options, source_options
-from pcietopo.cli.printing import Drawing, drawing_options, is_stdout, print_json, print_report
+from pcietopo.cli.printing import Drawing, drawing_options, print_json, print_report, put_file
 
 
 @click.command(epilog="Example: pcietopo show --example mining-rig -o rig.svg")
@@ -77,15 +77,11 @@ def explain(source: Source, a: str, b: str, as_json: bool) -> None:
 @json_option
 def snapshot(source: Source, output: Path | None, redact: bool, as_json: bool) -> None:
     """Save all that was read, for --from."""
-    from pcietopo.output import files, terminal
+    from pcietopo.output import terminal
 
     topo = source.read()
     text = pcietopo.snapshot(topo, redact=redact).to_json()
-    if output and not is_stdout(output):
-        source.protect(output)
-        files.write_atomically(output, text.encode())
-    elif not as_json:
-        click.echo(text.encode(), nl=False)
+    put_file(source, output, text, as_json)
     if as_json:
         print_json({"schema": 1, "assumptions": {}, **json.loads(text)})
     terminal.print_missing(terminal.make_console(stderr=True), topo.missing)

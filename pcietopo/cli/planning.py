@@ -19,7 +19,7 @@ from pcietopo.cli.options import (
     source_options,
     split_lists,
 )
-from pcietopo.cli.printing import Drawing, drawing_options, is_stdout, print_json, print_report
+from pcietopo.cli.printing import Drawing, drawing_options, print_json, print_report, put_file
 
 
 @click.command(epilog="Example: pcietopo traffic 0:2 1:3 --example switch-box")
@@ -120,16 +120,12 @@ def export(
     graphml     the graph
     schema      JSON Schema of pcietopo's files and answers
     """
-    from pcietopo.output import files, terminal
+    from pcietopo.output import terminal
 
     address_map = _parse_map(split_lists(mapped))
     topo = None if kind == "schema" else source.read()
     report = pcietopo.export(topo, kind, address_map=address_map)
-    if output and not is_stdout(output):
-        source.protect(output)
-        files.write_atomically(output, report.text.encode())
-    elif not as_json:
-        click.echo(report.text.encode(), nl=False)
+    put_file(source, output, report.text, as_json)
     if as_json:
         print_json(report)
     else:

@@ -46,6 +46,17 @@ class Drawing:
             click.echo(diagram.encode(), nl=False)
 
 
+def put_file(source: Source, output: Path | None, text: str, as_json: bool) -> None:
+    """Into ``output``; else onto standard output, unless the JSON goes there."""
+    from pcietopo.output.files import write_atomically
+
+    if output and not is_stdout(output):
+        source.protect(output)
+        write_atomically(output, text.encode())
+    elif not as_json:
+        click.echo(text.encode(), nl=False)
+
+
 def print_json(document: object) -> None:
     """In ASCII, which any terminal can take. pydantic is quick, but cannot always escape."""
     from pydantic_core import to_json

@@ -56,8 +56,3 @@ def hardware_check(function: Check) -> Check:
     on_bare_metal.__name__ = function.__name__
     check(on_bare_metal)
     return function
-
-
-def present_gpus(machine: Machine) -> list[Endpoint]:
-    """What is read of a lost GPU means nothing, and ``gpu-lost`` has spoken for it."""
-    return [gpu for gpu in machine.gpus.values() if machine.state(gpu) != "lost"]

@@ -78,7 +78,7 @@ def _passed_over(machine: Machine, rule: str, policy: Policy) -> Outcomes:
     """Rules leave a lost GPU to ``gpu-lost``. Where that does not run, they must own up."""
     if "gpu-lost" in policy.rules or rule in _JUDGE_LOST_GPUS:
         return
-    lost = [gpu for gpu in machine.gpus.values() if machine.state(gpu) == "lost"]
+    lost = machine.lost_gpus
     if lost and (rule not in expected.RIG_RULES or rule in expected.demanded_rules(machine)):
         yield Unknown("it has fallen off the bus, so could not be judged; see gpu-lost", lost)
 

@@ -46,10 +46,16 @@ class Case:
         return self.dst_branch[-1]
 
     @cached_property
-    def direct_links(self) -> list[PhysicalLink]:
-        """What a packet crosses if it turns in the shared switch: not the uplink."""
+    def direct_legs(self) -> list[list[PhysicalLink]]:
+        """Each end's links up to the shared switch: not its uplink."""
         shared = {link.lower for link in self.src.links} & {link.lower for link in self.dst.links}
-        return [link for end in self.ends for link in end.links if link.lower not in shared]
+        return [[link for link in end.links if link.lower not in shared] for end in self.ends]
+
+    @property
+    def direct_links(self) -> list[PhysicalLink]:
+        """What a packet crosses if it turns in that switch."""
+        up, down = self.direct_legs
+        return up + down
 
     @property
     def cpu_links(self) -> list[PhysicalLink] | None:

@@ -22,7 +22,7 @@ def trace(routing: Routing) -> list[Hop]:
     if routing.used_fabric:
         return _over_fabric(src, dst, routing.used_fabric)
     if routing.route == "direct" and case.switch:
-        up, down = ([k for k in end.links if k in case.direct_links] for end in case.ends)
+        up, down = case.direct_legs
         middle = [_place(machine, case.src.links[len(up)])]
     elif routing.route in ("via-cpu", "staged") and case.cpu_links:
         up, down = case.src.links, case.dst.links

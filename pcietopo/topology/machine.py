@@ -108,6 +108,15 @@ class Machine:
         return {a for a, end in (self.gpus | self.nics).items() if self.state(end) == "lost"}
 
     @cached_property
+    def lost_gpus(self) -> list[Endpoint]:
+        return [gpu for gpu in self.gpus.values() if gpu.address in self.lost]
+
+    @cached_property
+    def present_gpus(self) -> list[Endpoint]:
+        """Without the lost ones: what is read of those means nothing."""
+        return [gpu for gpu in self.gpus.values() if gpu.address not in self.lost]
+
+    @cached_property
     def first_on_bus(self) -> dict[str, Node]:
         return {bus_of(node.address): node for node in reversed(self.roots)}
 

@@ -53,11 +53,15 @@ def locate_all(machine: Machine, gpus: Sequence[Endpoint]) -> str:
 def by_index(machine: Machine, gpus: Iterable[Endpoint]) -> str:
     """``GPUs 0, 1 and 4-7``."""
     indexes = sorted({machine.index_of[gpu.address] for gpu in gpus})
-    parts = []
-    for _, group in groupby(enumerate(indexes), lambda item: item[1] - item[0]):
-        run = [str(index) for _, index in group]
-        parts += run if len(run) < 3 else [f"{run[0]}-{run[-1]}"]
+    parts: list[str] = []
+    for run in consecutive_runs(indexes):
+        parts += map(str, run) if len(run) < 3 else [f"{run[0]}-{run[-1]}"]
     return f"GPU{'s' * (len(indexes) > 1)} {listing(parts)}"
+
+
+def consecutive_runs(numbers: Iterable[int]) -> list[list[int]]:
+    groups = groupby(enumerate(sorted(numbers)), lambda item: item[1] - item[0])
+    return [[number for _, number in group] for _, group in groups]
 
 
 def pair_listing(machine: Machine, pairs: Sequence[tuple[Endpoint, Endpoint]]) -> str:

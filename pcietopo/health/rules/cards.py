@@ -10,7 +10,6 @@ from pcietopo.health.engine import (
     Unknown,
     check,
     hardware_check,
-    present_gpus,
 )
 from pcietopo.health.rules.errors import slot_tally
 from pcietopo.health.rules.remnants import cards_without_gpu
@@ -68,7 +67,7 @@ def _unopenable(machine: Machine, gpu: Endpoint) -> Outcomes:
 @check
 def bar_unassigned(machine: Machine) -> Outcomes:
     """A memory BAR got no address, so the driver cannot start. I/O BARs are not needed."""
-    for gpu in present_gpus(machine):
+    for gpu in machine.present_gpus:
         device = gpu.node.device
         if device.bars is None:
             if device.bar_registers_zero or device.address not in machine.driver:
@@ -120,7 +119,7 @@ def _window_bytes(machine: Machine, device: Device) -> int | None:
 @hardware_check
 def small_bar(machine: Machine) -> Outcomes:
     """The BAR does not cover the GPU's memory, as some kinds of P2P need."""
-    gpus = present_gpus(machine)
+    gpus = machine.present_gpus
     sizes = {gpu.address: _window_bytes(machine, gpu.node.device) for gpu in gpus}
     best: dict[str, int] = {}
     for gpu in gpus:
@@ -156,7 +155,7 @@ def small_bar(machine: Machine) -> Outcomes:
 @hardware_check
 def no_atomics(machine: Machine) -> Outcomes:
     """PCIe atomics from an AMD GPU do not reach its root port, by the kernel's own test."""
-    for gpu in present_gpus(machine):
+    for gpu in machine.present_gpus:
         model = gpu.model
         if gpu.node.device.vendor_id != ATI or (model and model.own_cpu_link):
             continue
@@ -191,7 +190,7 @@ def active_nvlinks(machine: Machine, gpu: Endpoint) -> int | None:
 @hardware_check
 def nvlink_down(machine: Machine) -> Outcomes:
     """Some of a GPU's NVLinks are inactive beside active ones. None at all is just no bridge."""
-    gpus = [gpu for gpu in present_gpus(machine) if gpu.node.device.vendor_id == NVIDIA]
+    gpus = [gpu for gpu in machine.present_gpus if gpu.node.device.vendor_id == NVIDIA]
     for gpu in gpus if len(gpus) > 1 else ():
         model, active = gpu.model, active_nvlinks(machine, gpu)
         if active is None:

@@ -8,7 +8,6 @@ from pcietopo.health.engine import (
     Problem,
     Unknown,
     check,
-    present_gpus,
 )
 from pcietopo.health.rules.cards import active_nvlinks
 from pcietopo.health.rules.errors import allowed_per_hour, span_tally
@@ -30,7 +29,7 @@ def below_expected(machine: Machine) -> Outcomes:
         yield from outcomes
     for uplink in unmatched:
         yield Unknown(f"no working GPU was seen below the [[uplink]] at {uplink.position}")
-    for gpu in present_gpus(machine):
+    for gpu in machine.present_gpus:
         least, active = machine.demands[gpu.address].min_nvlinks, active_nvlinks(machine, gpu)
         if least and active is None:
             yield Unknown("NVIDIA's driver was not asked for its NVLinks", [gpu])

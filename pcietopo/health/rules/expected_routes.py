@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from pcietopo.hardware.ids import NVIDIA
-from pcietopo.health.engine import OR_EDIT, Outcomes, Problem, Unknown, check, present_gpus
+from pcietopo.health.engine import OR_EDIT, Outcomes, Problem, Unknown, check
 from pcietopo.model.results import Pair
 from pcietopo.rules.case import Case
 from pcietopo.rules.fabric import links_unread
@@ -37,7 +37,7 @@ def wrong_route(machine: Machine) -> Outcomes:
 
 def _demanded_pairs(machine: Machine) -> Iterator[tuple[Case, bool]]:
     """Each pair, and whether it is of one direct group."""
-    places = {gpu: machine.rig.place(gpu.position) for gpu in present_gpus(machine)}
+    places = {gpu: machine.rig.place(gpu.position) for gpu in machine.present_gpus}
     groups = {gpu: place.direct_group if place else None for gpu, place in places.items()}
     for src, group in groups.items():
         for dst in groups if machine.rig.routes or group is not None else ():

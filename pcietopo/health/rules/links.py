@@ -11,7 +11,6 @@ from pcietopo.health.engine import (
     Problem,
     Unknown,
     hardware_check,
-    present_gpus,
 )
 from pcietopo.model.reports import Severity
 from pcietopo.model.rig import Uplink
@@ -92,7 +91,7 @@ def slot_link(machine: Machine, gpu: Endpoint) -> PhysicalLink:
 def spans(machine: Machine, gpus: list[Endpoint] | None = None) -> Iterator[Span]:
     """Each link once, however many GPUs share it."""
     found: dict[str, Span] = {}
-    for gpu in present_gpus(machine) if gpus is None else gpus:
+    for gpu in machine.present_gpus if gpus is None else gpus:
         for link in (slot_link(machine, gpu), *gpu.uplinks):
             found.setdefault(link.lower, Span(machine, link, [])).gpus.append(gpu)
     yield from found.values()
@@ -100,7 +99,7 @@ def spans(machine: Machine, gpus: list[Endpoint] | None = None) -> Iterator[Span
 
 def _pcie_spans(machine: Machine) -> Iterator[Span]:
     """A coherent link carries the host copies of some modules, whose PCIe link is for control."""
-    models = ((gpu, gpu.model) for gpu in present_gpus(machine))
+    models = ((gpu, gpu.model) for gpu in machine.present_gpus)
     gpus = [gpu for gpu, model in models if not (model and model.own_cpu_link)]
     return (span for span in spans(machine, gpus) if span.link.medium == "pcie")
 
@@ -117,7 +116,7 @@ def nics_beside_gpus(machine: Machine) -> list[Endpoint]:
 
 
 def has_judged_link(machine: Machine) -> bool:
-    links = (gpu.link for gpu in present_gpus(machine) if not machine.virtual)
+    links = (gpu.link for gpu in machine.present_gpus if not machine.virtual)
     return any(
         link.width and (link.both_ends_read or link.width == link.device_width) for link in links
     )

@@ -8,7 +8,6 @@ from pcietopo.health.engine import (
     Problem,
     Unknown,
     hardware_check,
-    present_gpus,
 )
 from pcietopo.model.device import AcsBit
 from pcietopo.rules.acs import lacks_upstream_forwarding
@@ -74,7 +73,7 @@ def _diverted(machine: Machine, switch: Node, routings: list[Routing]) -> Proble
 @hardware_check
 def iommu_translating(machine: Machine) -> Outcomes:
     """A translating IOMMU lies on the way of peer traffic."""
-    modes = {gpu: gpu.node.device.iommu for gpu in present_gpus(machine)}
+    modes = {gpu: gpu.node.device.iommu for gpu in machine.present_gpus}
     exposed = with_a_pcie_peer(machine, [g for g, mode in modes.items() if mode in ("on", None)])
     if unread := [gpu for gpu in exposed if modes[gpu] is None]:
         yield Unknown("the IOMMU mode was not read; scan the machine, or --assume iommu=", unread)

@@ -122,7 +122,7 @@ def _host_facts(machine: Machine) -> Iterator[Fact]:
     modes = Counter(filter(None, (gpu.node.device.iommu for gpu in machine.gpus.values())))
     words = {"off": "off", "pt": "in passthrough", "on": "translating"}
     yield "iommu", f"with the IOMMU {words[modes.most_common()[0][0]]}" if modes else None
-    if all(machine.state(gpu) != "lost" for gpu in machine.gpus.values()):
+    if not machine.lost_gpus:
         allowed = {"ok" in (a.write, a.nvlink) for a in machine.answers.values() if a.write}
         pairs = "all" if all(allowed) else "some" if any(allowed) else "no"
         yield "p2p", f"with peer access for {pairs} pairs" if allowed else None

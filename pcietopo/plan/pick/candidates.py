@@ -17,8 +17,8 @@ def candidates(
     machine: Machine, count: int, exclude: Sequence[int | str], notes: list[str]
 ) -> list[Endpoint]:
     excluded = set(map(machine.find, exclude))
-    lost = [gpu for gpu in machine.gpus.values() if machine.state(gpu) == "lost"]
-    left = [gpu for gpu in machine.gpus.values() if gpu not in excluded and gpu not in lost]
+    lost = machine.lost_gpus
+    left = [gpu for gpu in machine.present_gpus if gpu not in excluded]
     if len(left) > _MOST_CANDIDATES:
         raise UsageError(f"cannot pick among over {_MOST_CANDIDATES} GPUs: --exclude some")
     if not (isinstance(count, int) and 1 <= count <= len(left)):

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from itertools import groupby, permutations
+from itertools import permutations
 
 from pcietopo.hardware.classes import may_use_rdma
 from pcietopo.hardware.ids import ATI, NVIDIA
@@ -16,6 +16,7 @@ from pcietopo.rules.routing import Routing
 from pcietopo.sources.redact import is_redacted
 from pcietopo.topology.machine import Machine
 from pcietopo.topology.paths import Endpoint
+from pcietopo.topology.places import consecutive_runs
 
 Variables = dict[str, str]
 
@@ -136,8 +137,7 @@ def local_cpus(machine: Machine, gpus: Sequence[Endpoint]) -> str | None:
         if not (numbers := cpu_numbers(listed)):
             return None
         cpus.update(numbers)
-    groups = groupby(enumerate(sorted(cpus)), lambda item: item[1] - item[0])
-    runs = ([cpu for _, cpu in group] for _, group in groups)
+    runs = consecutive_runs(cpus)
     return ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
 
 

@@ -57,7 +57,7 @@ def plan_pick(machine: Machine, count: int, exclude: Sequence[int | str]) -> dic
 def _acs_unread(machine: Machine, gpus: list[Endpoint]) -> bool:
     cases = (Case(machine, *ends) for ends in combinations(gpus, 2))
     routings = (Routing(case) for case in cases if case.switch)
-    return any(r.route == "unknown" and r.wiring.reason.rule == "acs-unread" for r in routings)
+    return any(r.route == "unknown" and r.wiring.rule == "acs-unread" for r in routings)
 
 
 def _best_two(

@@ -42,8 +42,7 @@ def wanted_flows(
 def _expand(machine: Machine, pattern: str, names: Sequence[int | str] | None) -> list[Ends]:
     if pattern not in PATTERNS:
         raise UsageError(f"there is no pattern {pattern!r}: choose from {', '.join(PATTERNS)}")
-    working = [gpu for gpu in machine.gpus.values() if machine.state(gpu) != "lost"]
-    gpus = working if names is None else list(dict.fromkeys(map(machine.find, names)))
+    gpus = machine.present_gpus if names is None else list(dict.fromkeys(map(machine.find, names)))
     if flows := list(PATTERNS[pattern](gpus)):
         return flows
     raise UsageError(f"the pattern {pattern} needs more GPUs than the {len(gpus)} here")

@@ -173,5 +173,5 @@ def doubts(machine: Machine, wanted: Sequence[Ends], outcome: Outcome) -> Iterat
         yield "The rate of the chipset's uplink is not known, and is left out."
     if any(end.address not in machine.gpus for end in ends):
         yield "A NIC's own port may be slower than its slot."
-    if lost := [gpu for gpu in machine.gpus.values() if machine.state(gpu) == "lost"]:
+    if lost := machine.lost_gpus:
         yield f"Fallen off the bus: {by_index(machine, lost)}."

@@ -36,7 +36,7 @@ class Way:
     """None where a rate on the way is not known."""
 
 
-def peer_way(routing: Routing, if_unknown: Route = "unknown") -> Way:
+def peer_way(routing: Routing, if_unknown: Route) -> Way:
     """``if_unknown`` is the route to take where none could be predicted."""
     case = routing.case
     route = if_unknown if routing.route == "unknown" else routing.route
@@ -45,9 +45,7 @@ def peer_way(routing: Routing, if_unknown: Route = "unknown") -> Way:
     if routing.route == "unknown" and route == "direct" and not case.switch:
         route = "via-cpu"
     if route == "direct" and case.switch and not case.machine.virtual:
-        shared = {link.lower for link in case.src.links} & {link.lower for link in case.dst.links}
-        up, down = ([k for k in end.links if k.lower not in shared] for end in case.ends)
-        return Way(route, _over_pcie(case.machine, up, down))
+        return Way(route, _over_pcie(case.machine, *case.direct_legs))
     if route in ("via-cpu", "staged") and case.cpu_links:
         # The two copies of a staged flow overlap, so it loads the links as a bounced one does.
         channels = _over_pcie(case.machine, case.src.links, case.dst.links)
