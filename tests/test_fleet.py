@@ -120,6 +120,16 @@ def test_an_unreadable_file_is_reported_and_the_rest_go_on(hosts):
     assert "no host could be read" in prose(run("fleet", folder / "node10.json"))
 
 
+def test_a_host_whose_bridges_loop_is_named(hosts):
+    folder = hosts(node(), node())
+    looped = folder / "node1.json"
+    looped.write_text(
+        looped.read_text().replace('"parent": "0000:00:02.0"', '"parent": "0000:02:00.0"')
+    )
+    (file,) = pcietopo.fleet(folder).unreadable
+    assert re.match(r".*node1\.json: the bridges .* form a loop", file.reason)
+
+
 def test_a_sysfs_folder_is_one_host_and_like_names_keep_their_paths(tmp_path):
     folders = [rig(*node()).write(tmp_path / rack / "node") for rack in "ab"]
     steps = []

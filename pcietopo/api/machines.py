@@ -1,5 +1,7 @@
 """Getting a machine: scanned, loaded or bundled."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -89,13 +91,20 @@ def load(
 ) -> Topology:
     """Read and merge files, archives or folders of any known format. ``-`` is standard input."""
     facts = read_inputs(paths)
-    try:
+    with naming_inputs(*paths):
         topo = Topology(facts, assume=assume, expect=expect)
-    except LoopError as error:
-        raise InputError(f"{' and '.join(map(display_name, paths))}: {error}") from error
     if len(paths) == 1 and Path(paths[0], "sys").is_dir():
         topo._folder = Path(paths[0])
     return topo
+
+
+@contextmanager
+def naming_inputs(*paths: PathLike) -> Iterator[None]:
+    """A loop shows only when the tree is built, which knows no file."""
+    try:
+        yield
+    except LoopError as error:
+        raise InputError(f"{' and '.join(map(display_name, paths))}: {error}") from error
 
 
 def example(

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from pcietopo.api.machines import Topology, envelope_of
+from pcietopo.api.machines import Topology, envelope_of, naming_inputs
 from pcietopo.errors import UsageError
 from pcietopo.model.assumptions import AssumeArgument, Assumptions
 from pcietopo.model.plans import FleetReport, PickReport, TrafficReport
@@ -73,9 +73,10 @@ def fleet(
     ``expect`` gives labels. ``progress`` is called with the share that is done and the next host.
     """
     assumptions, rig = Assumptions.parse(assume), None if expect is None else read_rig(expect)
-    found = survey_fleet(
-        paths,
-        lambda path: Machine(read_inputs([path]), assumptions, rig),
-        progress or (lambda done, host: None),
-    )
+
+    def read(path: str) -> Machine:
+        with naming_inputs(path):
+            return Machine(read_inputs([path]), assumptions, rig)
+
+    found = survey_fleet(paths, read, progress or (lambda done, host: None))
     return FleetReport(**found, assumptions=assumptions.given)
